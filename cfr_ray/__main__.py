@@ -1,0 +1,3 @@
+from cfr_ray.cli.main import main
+
+main()

@@ -1,0 +1,215 @@
+"""The Python API. The commands are thin over it.
+
+Ray, MLflow and torch take seconds to import, so each method imports only what it needs.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cfr_ray.configuration import Choices, Config
+from cfr_ray.data.checking import Checker
+from cfr_ray.data.image_files import ImageInput, picture_of
+from cfr_ray.data.location import Location
+from cfr_ray.data.sample import question_sample
+from cfr_ray.data.sources import check_name, find_files, split_argument
+from cfr_ray.errors import DataError, InputError
+from cfr_ray.method import Sampling, load_method
+from cfr_ray.progress import Progress
+from cfr_ray.registry.home import Home
+from cfr_ray.results import (
+    Answer,
+    Check,
+    Evaluation,
+    Predictions,
+    Released,
+    SampleSummary,
+    Status,
+    answer_of,
+)
+from cfr_ray.settings import Settings
+
+if TYPE_CHECKING:
+    from cfr_ray.engine import Engine
+    from cfr_ray.registry.manifest import Release
+    from cfr_ray.registry.review import Verdict
+    from cfr_ray.registry.store import Registry
+
+StrPath = str | os.PathLike[str]
+
+
+class Agent:
+    """One backbone and all that it has learned.
+
+    `home` defaults to MLFLOW_TRACKING_URI, then CFR_HOME, then ./cfr-home. `progress` shows bars
+    on standard error. `overrides` are settings by dotted key, as in `{"train.epochs": 2}`.
+    """
+
+    def __init__(
+        self, name: str = "default", home: StrPath | None = None, *, progress: bool = False
+    ) -> None:
+        self.name = check_name(name, "agent")
+        self._home = Home.find(home)
+        self._progress = Progress(shown=progress)
+        self._engine: Engine | None = None
+        self._asking = threading.Lock()
+
+    @property
+    def home(self) -> Path | None:
+        """The folder that holds the agent, or None if a tracking server does."""
+        return None if self._home.server else self._home.folder
+
+    def learn(
+        self,
+        *data: StrPath | Sequence[StrPath],
+        config: Config = None,
+        overrides: Mapping[str, Any] | None = None,
+        adapter: StrPath | None = None,
+        replace: bool = False,
+        extend: bool = False,
+        skip_bad_rows: bool = False,
+    ) -> Released:
+        """Learn each `[NAME=]DATA` in order, with one release each."""
+        choices = Choices.of(config, overrides)
+        from cfr_ray.pipeline.learn import learn
+        from cfr_ray.pipeline.preflight import Options, read_adapter
+
+        arguments = [one for each in data for one in _listed(each)]
+        files = None if adapter is None else read_adapter(Location.of(adapter))
+        options = Options(replace, extend, skip_bad_rows, files)
+        report = learn(self._registry, arguments, choices, options, self._progress)
+        return self._released(
+            report.release, report.verdict, learned=report.learned, warnings=report.warnings
+        )
+
+    def ask(
+        self,
+        text: str = "",
+        images: ImageInput | Sequence[ImageInput] = (),
+        *,
+        expert: str = "auto",
+        release: int | str = "champion",
+        max_tokens: int | None = None,
+    ) -> Answer:
+        """Answer one question. Images are paths, bytes or PIL images. The backbone stays loaded."""
+        from cfr_ray.engine import Request
+
+        if max_tokens is not None and max_tokens < 1:
+            raise InputError("max_tokens must be at least 1.")
+        sample = question_sample(text, [picture_of(image) for image in _listed(images)])
+        chosen = self._release(release)
+        request = Request(sample, chosen.knowledge(), expert, Sampling(max_tokens))
+        request.knowledge.require(expert)
+        with self._asking:
+            self._loaded(chosen.manifest.settings).run([request])
+        return answer_of(request)
+
+    def predict(
+        self,
+        data: StrPath,
+        out: StrPath,
+        *,
+        expert: str = "auto",
+        route_only: bool = False,
+        release: int | str = "champion",
+        overrides: Mapping[str, Any] | None = None,
+    ) -> Predictions:
+        """Answer every row of a file, and write a JSON line for each in input order."""
+        from cfr_ray.pipeline.predict import predict
+
+        choices, chosen = Choices.of(None, overrides), self._release(release)
+        return predict(
+            self._registry,
+            chosen.with_settings(choices),
+            Location.of(data),
+            Location.of(out),
+            self._progress,
+            expert=expert,
+            route_only=route_only,
+        )
+
+    def evaluate(self, *, release: int | str = "champion") -> Evaluation:
+        """The metric matrix, as measured when each release was made."""
+        from cfr_ray.registry.summaries import evaluation_of
+
+        return evaluation_of(self._release(release))
+
+    def status(self, *, release: int | str = "champion") -> Status:
+        """What the agent knows."""
+        return self._status(self._release(release))
+
+    def check(
+        self,
+        data: StrPath,
+        *,
+        config: Config = None,
+        overrides: Mapping[str, Any] | None = None,
+        samples: bool = False,
+    ) -> Check:
+        """Read and check data as `learn` does, but for the limits that need the model."""
+        choices = Choices.of(config, overrides)
+        stored = self._home.server or self._home.database.exists()
+        if stored and (head := self._registry.head()):
+            settings = choices.resolve(head.manifest.defaults, new=config is None)[0]
+        else:
+            settings = choices.resolve(choices.for_new_agent(lambda: False), new=True)[0]
+        try:
+            files = find_files(split_argument(data)[1])
+        except DataError as error:
+            return Check(rows=0, test_rows=0, problems=[str(error)], warnings=[])
+        with self._progress.stage("Checking") as advance:
+            checker = Checker(settings.data, advance=advance)
+            train, test = checker.domain(files)
+        summaries = (
+            SampleSummary(question=s.question, answer=s.answers[0], images=len(s.images))
+            for s in train
+        )
+        return Check(
+            rows=len(train),
+            test_rows=len(test),
+            problems=checker.problems.texts(),
+            warnings=checker.warnings,
+            samples=list(summaries) if samples else None,
+        )
+
+    @cached_property
+    def _registry(self) -> Registry:
+        from cfr_ray.registry.store import Registry
+
+        return Registry(self._home, self.name)
+
+    def _release(self, reference: int | str) -> Release:
+        return self._registry.release(reference)
+
+    def _status(self, release: Release) -> Status:
+        from cfr_ray.registry.summaries import status_of
+
+        return status_of(self.name, release, self._registry.aliases())
+
+    def _released(self, release: Release, verdict: Verdict, **more: Any) -> Released:
+        from cfr_ray.registry.summaries import evaluation_of
+
+        return Released(
+            **dict(self._status(release)),
+            promoted=verdict.promoted,
+            reason=verdict.reason,
+            evaluation=evaluation_of(release),
+            **more,
+        )
+
+    def _loaded(self, settings: Settings) -> Engine:
+        from cfr_ray.engine import Engine
+        from cfr_ray.hardware import local_device
+
+        if self._engine is None:
+            self._engine = Engine(load_method(settings).runner(local_device()), settings.generate)
+        return self._engine
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]

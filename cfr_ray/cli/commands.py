@@ -1,0 +1,123 @@
+"""Each command, as a call on the agent."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option, Typer
+
+from cfr_ray.agent import Agent
+from cfr_ray.cli.options import (
+    ConfigOption,
+    ExpertOption,
+    ReleaseOption,
+    SetOption,
+    command,
+    overrides,
+)
+from cfr_ray.results import Result
+
+app = Typer(
+    help="Teach one frozen model new domains, one at a time, without forgetting.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@command(app, agent="demo")
+def demo(
+    agent: Agent,
+    data: Annotated[
+        Path, Option(metavar="DIR", help="Where to write the demo's data.")
+    ] = Path("cfr-demo-data"),
+) -> Result:
+    """Learn two image domains with a real model, and see the first stay intact."""
+    from cfr_ray.demo import run_demo
+
+    return run_demo(agent, data)
+
+
+@command(app)
+def learn(
+    agent: Agent,
+    data: Annotated[
+        list[str], Argument(metavar="[NAME=]DATA...", help="A file, or a folder with train.*.")
+    ],
+    config: ConfigOption = None,
+    assignments: SetOption = None,
+    adapter: Annotated[
+        str | None, Option(metavar="PATH", help="Enrol this PEFT adapter, with no training.")
+    ] = None,
+    replace: Annotated[bool, Option("--replace", help="Train a known domain afresh.")] = False,
+    extend: Annotated[bool, Option("--extend", help="Add this data to a known domain.")] = False,
+    skip_bad_rows: Annotated[
+        bool, Option("--skip-bad-rows", help="Leave bad rows out, and record how many.")
+    ] = False,
+) -> Result:
+    """Learn domains in order, with one release each."""
+    return agent.learn(
+        *data,
+        config=config,
+        overrides=overrides(assignments),
+        adapter=adapter,
+        replace=replace,
+        extend=extend,
+        skip_bad_rows=skip_bad_rows,
+    )
+
+
+@command(app)
+def ask(
+    agent: Agent,
+    text: Annotated[str, Argument(help="The question.")] = "",
+    image: Annotated[
+        list[str] | None, Option(metavar="FILE", help="An image. May be repeated.")
+    ] = None,
+    expert: ExpertOption = "auto",
+    release: ReleaseOption = "champion",
+    max_tokens: Annotated[int | None, Option(help="The longest answer.")] = None,
+) -> Result:
+    """Answer one question with the expert that the router picks."""
+    return agent.ask(text, image or (), expert=expert, release=release, max_tokens=max_tokens)
+
+
+@command(app)
+def predict(
+    agent: Agent,
+    file: Annotated[str, Argument(help="Rows to answer. Of a folder, its test rows.")],
+    out: Annotated[str, Option(metavar="F.jsonl", help="Where to write a line per row.")],
+    route_only: Annotated[bool, Option("--route-only", help="Choose experts only.")] = False,
+    expert: ExpertOption = "auto",
+    release: ReleaseOption = "champion",
+    assignments: SetOption = None,
+) -> Result:
+    """Answer every row of a file, in input order."""
+    changed = overrides(assignments)
+    return agent.predict(
+        file, out, expert=expert, route_only=route_only, release=release, overrides=changed
+    )
+
+
+@command(app)
+def evaluate(agent: Agent, release: ReleaseOption = "champion") -> Result:
+    """Show each domain's accuracy after each stage, and the routing."""
+    return agent.evaluate(release=release)
+
+
+@command(app)
+def status(agent: Agent, release: ReleaseOption = "champion") -> Result:
+    """Show what the agent knows."""
+    return agent.status(release=release)
+
+
+@command(app)
+def check(
+    agent: Agent,
+    data: Annotated[str, Argument(help="A file, or a folder with train.*.")],
+    config: ConfigOption = None,
+    assignments: SetOption = None,
+    samples: Annotated[bool, Option("--samples", help="List the rows as they are read.")] = False,
+) -> Result:
+    """Read and check data, with no model loaded."""
+    return agent.check(data, config=config, overrides=overrides(assignments), samples=samples)

@@ -1,0 +1,123 @@
+"""Results as a person reads them."""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import singledispatch
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from cfr_ray.results import Answer, Check, Demo, Evaluation, Predictions, Released, Result, Status
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Users' text must not steer the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(text: str) -> None:
+    print(printable(text))
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1) -> None:
+    """The first `left` columns are text, and the others figures."""
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for index, title in enumerate(header):
+        grid.add_column(title, justify="left" if index < left else "right", overflow="fold")
+    for row in rows:
+        grid.add_row(*map(_cell, row))
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.width = console.width if console.is_terminal else 240
+    console.print(grid)
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.1f}"
+    return "-" if value is None else printable(str(value))
+
+
+@singledispatch
+def show(result: Result) -> None:
+    raise NotImplementedError(type(result))
+
+
+@show.register
+def _answer(result: Answer) -> None:
+    say(result.answer or "")
+    ranked = sorted(result.scores.items(), key=lambda item: -item[1])[:5]
+    scores = ", ".join(f"{name} {score:.2f}" for name, score in ranked)
+    expert = result.expert or "none (the plain backbone)"
+    say(f"\nExpert: {expert}. Scores: {scores}. Familiarity: {result.familiarity:.2f}.")
+
+
+@show.register
+def _predictions(result: Predictions) -> None:
+    experts = ", ".join(f"{name} {rows:,}" for name, rows in result.experts.items())
+    say(f"Wrote {result.rows:,} rows to {result.out} (release {result.release}: {experts}).")
+
+
+@show.register
+def _status(result: Status) -> None:
+    say(f"Agent {result.agent}, release {result.release}: {result.method} on {result.backbone}")
+    table(
+        ["Domain", "Rows", "Expert"],
+        ([d.name, f"{d.rows:,}", d.expert_sha256[:12]] for d in result.domains),
+    )
+    say(
+        f"Champion: {result.champion or 'none'}. Challenger: {result.challenger or 'none'}. "
+        f"Router: {result.router_sha256[:12]}."
+    )
+
+
+@show.register
+def _evaluation(result: Evaluation) -> None:
+    rows: list[list[object]] = [
+        [f"Release {stage}", *row] for stage, row in zip(result.stages, result.matrix, strict=True)
+    ]
+    table(["Accuracy, %", *result.domains], [*rows, ["Routed right", *result.routing.values()]])
+    say("   ".join(f"{name} {_cell(value)}" for name, value in result.metrics.items()))
+    for name, count in result.unanswered.items():
+        if count:
+            say(
+                f"{name}: {count:,} test rows count as wrong. They now go to an expert that has "
+                "not answered them, and their file was not read again."
+            )
+
+
+@show.register
+def _released(result: Released) -> None:
+    _evaluation(result.evaluation)
+    if result.promoted:
+        say(f"Release {result.release} is the champion: {result.reason}.")
+    else:
+        say(f"Release {result.release} waits as challenger: {result.reason}.")
+        say(f"To serve it: cfr promote {result.release}")
+
+
+@show.register
+def _check(result: Check) -> None:
+    if result.samples:
+        rows = ([sample.question, sample.answer, sample.images] for sample in result.samples)
+        table(["Question", "Answer", "Images"], rows, left=2)
+    for warning in result.warnings:
+        say(f"Warning: {warning}")
+    for problem in result.problems:
+        say(f"Problem: {problem}")
+    verdict = "Fix the problems above." if result.problems else "No problems."
+    say(f"{result.rows:,} good training rows, {result.test_rows:,} good test rows. {verdict}")
+
+
+@show.register
+def _demo(result: Demo) -> None:
+    for domain in result.demo:
+        say(f"\n{domain.name}: {domain.question} (Right answer: {domain.reference})")
+        say(f"  before: {domain.answer_before!r}\n  after:  {domain.answer_after!r}")
+    table(
+        ["Test accuracy, %", "Plain backbone", "Just learned", "After all domains"],
+        ([d.name, d.accuracy_before, d.accuracy_learned, d.accuracy_now] for d in result.demo),
+    )
+    say("\n  ".join(["Try next:", *result.try_next]))

@@ -1,0 +1,84 @@
+"""The entry point: one place for output, errors and exit statuses."""
+
+import json
+import logging
+import os
+import signal
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NoReturn
+
+import typer
+
+from cfr_ray.cli import display
+from cfr_ray.cli.commands import app
+from cfr_ray.errors import CfrError, InputError
+from cfr_ray.results import Check, Result
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(run(sys.argv[1:] if arguments is None else arguments))
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run a command, and return its exit status."""
+    flags = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    as_json, verbose = "--json" in flags, "--verbose" in flags
+    logging.getLogger("cfr_ray").setLevel(logging.DEBUG if verbose else logging.WARNING)
+    try:
+        with (
+            warnings.catch_warnings(action="default" if verbose else "ignore"),
+            _only_ours(as_json),
+        ):
+            result = app(list(arguments) or ["--help"], prog_name="cfr", standalone_mode=False)
+    except Exception as error:
+        if verbose:
+            traceback.print_exc()
+        return _fail(_explained(error), as_json)
+    if not isinstance(result, Result):
+        if result == 130:  # How typer reports Ctrl-C.
+            return _fail(CfrError("Interrupted."), as_json)
+        return result or 0
+    if as_json:
+        print(result.model_dump_json())
+    else:
+        display.show(result)
+    return InputError.exit_status if isinstance(result, Check) and result.problems else 0
+
+
+def _explained(error: Exception) -> CfrError:
+    if isinstance(error, CfrError):
+        return error
+    if isinstance(error, typer.TyperException) and getattr(error, "exit_code", 1) == 2:
+        return InputError(f"{error.format_message().rstrip('.')}. See --help.")
+    if isinstance(error, OSError):
+        return CfrError(str(error))
+    return CfrError(f"{type(error).__name__}: {error}\nRun with --verbose for the details.")
+
+
+def _fail(error: CfrError, as_json: bool) -> int:
+    if as_json:
+        print(json.dumps({"error": {"code": error.code, "message": str(error)}}))
+    print(f"Error: {display.printable(str(error))}", file=sys.stderr)
+    return error.exit_status
+
+
+@contextmanager
+def _only_ours(enabled: bool) -> Iterator[None]:
+    """Send what libraries and child processes print to standard error instead."""
+    if not enabled:
+        yield
+        return
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)

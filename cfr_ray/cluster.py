@@ -1,0 +1,160 @@
+"""Joining a Ray cluster, or starting a private one that stays on this machine."""
+
+import logging
+import math
+import os
+import secrets
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import ray
+from ray._private import ray_constants
+
+from cfr_ray.errors import CfrError, SettingsError
+from cfr_ray.settings import Settings
+
+_TOKEN = secrets.token_hex(32)  # Ray keeps the first token that a process sees.
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_PRIVATE = "cfr_private"
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def is_remote() -> bool:
+    return os.environ.get("RAY_ADDRESS", "local") not in ("", "local")
+
+
+@contextmanager
+def ray_session() -> Iterator[None]:
+    """Use the Ray that this process has, else the one at RAY_ADDRESS, else a private one."""
+    verbose = logging.getLogger("cfr_ray").isEnabledFor(logging.DEBUG)
+    if ray.is_initialized():
+        yield
+        return
+    level = logging.INFO if verbose else logging.CRITICAL
+    if not is_remote():
+        with _private_ray(verbose, level):
+            yield
+        return
+    try:
+        ray.init(log_to_driver=verbose, logging_level=level)
+    except (ConnectionError, ray.exceptions.RayError) as error:
+        raise CfrError(f"Cannot join the Ray cluster at RAY_ADDRESS: {error}") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def private_environment() -> Iterator[dict[str, str]]:
+    """Yield the variables under which a Ray node listens on loopback and calls nobody.
+
+    Ray asks the clouds' metadata addresses where it runs unless ~/ray_bootstrap_config.yaml
+    exists, so it gets a home folder of its own, with links to the user's caches and credentials.
+    """
+    # Ray's sockets go under this folder, and a socket's path may have only about 100 bytes.
+    folder = Path(tempfile.mkdtemp(prefix="cfr-", dir="/tmp"))
+    try:
+        (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+        for name in (".cache", ".config", ".local", ".aws", ".mlflow", "Library"):
+            if (Path.home() / name).exists():
+                (folder / name).symlink_to(Path.home() / name)
+        yield {
+            "HOME": str(folder),
+            "RAY_TMPDIR": str(folder),
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+            "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN),
+            "GLOO_SOCKET_IFNAME": _LOOPBACK,
+            "NCCL_SOCKET_IFNAME": _LOOPBACK,
+        }
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def _private_ray(verbose: bool, level: int) -> Iterator[None]:
+    clustered = ray_constants.ENABLE_RAY_CLUSTER
+    with private_environment() as variables:
+        ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its variable when it was imported.
+        try:
+            with _environment(variables):
+                ray.init(
+                    address="local",
+                    # Ray Data hangs when actors hold every CPU, so there are some to spare.
+                    num_cpus=max(cores() + 1, 4),
+                    resources={_PRIVATE: 1},
+                    object_store_memory=2**31 if sys.platform == "darwin" else None,
+                    include_dashboard=False,
+                    log_to_driver=verbose,
+                    logging_level=level,
+                )
+            yield
+        finally:
+            ray.shutdown()
+            ray_constants.ENABLE_RAY_CLUSTER = clustered
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def has_gpu() -> bool:
+    """Whether the place where work will run has a GPU."""
+    if not (ray.is_initialized() or is_remote()):
+        import torch
+
+        return torch.cuda.is_available()
+    with ray_session():
+        return bool(ray.cluster_resources().get("GPU"))
+
+
+@dataclass(frozen=True)
+class Workers:
+    """How many processes a stage gets, and what each holds."""
+
+    count: int
+    cpus: int
+    gpus: float
+    per_node: int
+
+    @classmethod
+    def plan(cls, settings: Settings, count: int | None, setting: str) -> "Workers":
+        total = ray.cluster_resources()
+        gpus = settings.cluster.gpus_per_worker
+        gpus = float("GPU" in total) if gpus is None else gpus
+        if count is None:
+            count = max(1, int(total.get("GPU", 0) / gpus if gpus else total.get("CPU", 0) // 8))
+        if _PRIVATE in total and (count > total["CPU"] or count * gpus > total.get("GPU", 0)):
+            raise SettingsError(
+                f"{count} workers need {count} CPUs and {count * gpus:g} GPUs, and this machine "
+                f"offers {total['CPU']:g} and {total.get('GPU', 0):g}. Lower {setting} or "
+                "cluster.gpus_per_worker, or use a cpu preset."
+            )
+        sizes = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
+        sizes = [size for size in sizes if size] or [1]
+        per_node = math.ceil(count / len(sizes))
+        return cls(count, 1 if gpus else max(1, int(min(sizes) - 1) // per_node), gpus, per_node)
+
+    def threads(self) -> int:
+        """Call this on the worker, whose machine may be another."""
+        return max(1, min(4 if self.gpus else self.cpus, cores() // self.per_node))

@@ -1,0 +1,1 @@
+"""Files in, checked samples out. Imports neither torch, Ray nor MLflow."""

@@ -1,0 +1,45 @@
+"""The errors that cfr-ray raises on purpose."""
+
+
+class CfrError(Exception):
+    """Something failed that the caller's input does not explain. Commands exit with 1."""
+
+    code = "failed"
+    exit_status = 1
+
+
+class InputError(CfrError):
+    """The caller's data, settings or arguments are wrong. Commands exit with 2."""
+
+    code = "bad_input"
+    exit_status = 2
+
+
+class DataError(InputError):
+    """A data file cannot be used as it is."""
+
+    code = "bad_data"
+
+
+class SettingsError(InputError):
+    """A setting is unknown, out of range, or at odds with the agent."""
+
+    code = "bad_settings"
+
+
+class NotFoundError(InputError):
+    """The agent, release or expert does not exist."""
+
+    code = "not_found"
+
+
+class TrainingError(CfrError):
+    """Training failed, so nothing was released."""
+
+    code = "training_failed"
+
+
+class StorageError(CfrError):
+    """Something that the agent stored is missing, damaged or out of reach."""
+
+    code = "storage"

@@ -1,0 +1,1 @@
+"""Scorers, test records and the metrics of continual learning."""

@@ -1,0 +1,1 @@
+"""The stages that run on Ray, the same for every method."""

@@ -1,0 +1,80 @@
+"""Stage 1: every row through the frozen backbone, and every image through it once."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from cfr_ray.data.location import Location
+from cfr_ray.data.rows import Rows
+from cfr_ray.engine import Engine
+from cfr_ray.errors import CfrError
+from cfr_ray.pipeline import cache
+from cfr_ray.pipeline.encoded_rows import ENTRY, EncodedRows, write_shard
+from cfr_ray.pipeline.pool import stream
+from cfr_ray.routing.moments import Features, stack
+from cfr_ray.settings import Settings
+
+
+@dataclass(frozen=True)
+class EncodeShard:
+    folder: Location
+    shard: int
+    training: bool
+    verify: bool
+
+    def run(self, engine: Engine) -> np.ndarray:
+        if self.verify:
+            engine.runner.verify()
+        samples = cache.load(self.folder / f"{self.shard}.samples")
+        rows = engine.runner.encode(samples, answers=self.training)
+        for sample, row in zip(samples, rows, strict=True):
+            if not all(np.isfinite(vector).all() for vector in row.features.values()):
+                raise CfrError(f"{sample.place}: the backbone's features are not finite.")
+        cache.save(self.folder / f"{self.shard}.features", [row.features for row in rows])
+        return write_shard(self.folder, self.shard, rows)
+
+
+@dataclass(frozen=True)
+class EncodedSplit:
+    rows: EncodedRows
+    shards: list[np.ndarray]
+    """The positions of each shard's rows."""
+
+    def feature_files(self) -> list[Location]:
+        return [self.rows.folder / f"{shard}.features" for shard in range(len(self.shards))]
+
+    def features(self) -> Features:
+        """Every row's features, in row order."""
+        by_shard = stack([row for file in self.feature_files() for row in cache.load(file)])
+        order = np.argsort(np.concatenate(self.shards))
+        return {view: features[order] for view, features in by_shard.items()}
+
+
+def encode(
+    settings: Settings,
+    train: Rows,
+    test: Rows,
+    scratch: Location,
+    advance: Callable[[int], None],
+    *,
+    verify: bool,
+) -> tuple[EncodedSplit, EncodedSplit]:
+    """`verify` first checks that the method computes what the model itself does."""
+    work: list[EncodeShard] = []
+    splits, targets = [], []
+    for name, rows in (("train", train), ("test", test)):
+        split = EncodedSplit(EncodedRows(scratch / name, np.zeros(len(rows), ENTRY)), [])
+        splits.append(split)
+        for number, shard in enumerate(rows.shards()):
+            cache.save(split.rows.folder / f"{number}.samples", [sample for _, sample in shard])
+            split.shards.append(np.array([position for position, _ in shard]))
+            work.append(
+                EncodeShard(split.rows.folder, number, name == "train", verify and not work)
+            )
+            targets.append((split.rows.index, split.shards[-1]))
+    for unit, entries in stream(settings, work):
+        index, positions = targets[unit]
+        index[positions] = entries
+        advance(len(entries))
+    return splits[0], splits[1]

@@ -1,0 +1,104 @@
+"""Stage 2: partial moments, tree-reduced into the RouterActor, which solves the router.
+
+Moments are outputs of tasks, never effects on the actor, so a retry counts no row twice.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import ray
+from threadpoolctl import threadpool_limits
+
+from cfr_ray.data.location import Location
+from cfr_ray.errors import CfrError
+from cfr_ray.method import Files, Weights
+from cfr_ray.pipeline import cache
+from cfr_ray.pipeline.encode import EncodedSplit
+from cfr_ray.routing.moments import (
+    DomainMoments,
+    Moments,
+    add_moments,
+    dump_moments,
+    load_moments,
+    stack,
+)
+from cfr_ray.routing.router import Router
+from cfr_ray.settings import RouterSettings
+
+SHARDS_PER_PARTIAL = 64  # A partial is 128 MiB a view at width 4096, so each covers many rows.
+FAN_IN = 4
+_GPU_SHARE = 0.01
+
+
+@ray.remote
+def _partial_moments(files: Sequence[Location]) -> DomainMoments:
+    features = stack([row for file in files for row in cache.load(file)])
+    with threadpool_limits(1):
+        return {view: Moments.of(rows) for view, rows in features.items()}
+
+
+@ray.remote
+def _sum(*parts: DomainMoments) -> DomainMoments:
+    return add_moments(parts)
+
+
+def _solve(domains: Mapping[str, Weights], settings: RouterSettings, gpu: bool) -> Router:
+    readers = {name: partial(_read, moments) for name, moments in domains.items()}
+    return Router.solve(readers, settings, gpu=gpu)
+
+
+def _read(moments: Weights) -> DomainMoments:
+    return load_moments(moments.read())
+
+
+@ray.remote(num_cpus=0, max_restarts=3, max_task_retries=3)
+class RouterActor:
+    """It keeps no state, so a restart loses nothing."""
+
+    def gather(self, rows: int, earlier: Weights | None, *parts: DomainMoments) -> Files:
+        """The root of the tree: a domain's moments, added to any that it had."""
+        moments = add_moments(parts)
+        counted = max(view.count for view in moments.values())
+        if counted != rows:
+            raise CfrError(f"The moments cover {counted} rows, and the domain has {rows}.")
+        return dump_moments(add_moments([_read(earlier), moments]) if earlier else moments)
+
+    def solve(self, domains: Mapping[str, Weights], settings: RouterSettings) -> Router:
+        return _solve(domains, settings, gpu=bool(ray.get_gpu_ids()))
+
+
+def reduce_moments(split: EncodedSplit, earlier: Weights | None) -> Files:
+    """The tree's shape follows the shard numbers, never the order in which tasks finish."""
+    level = [_partial_moments.remote(b) for b in _chunks(split.feature_files(), SHARDS_PER_PARTIAL)]
+    while len(level) > FAN_IN:
+        level = [_sum.remote(*parts) for parts in _chunks(level, FAN_IN)]
+    with _router_actor(gpus=0) as actor:
+        files: Files = ray.get(actor.gather.remote(len(split.rows), earlier, *level))
+    return files
+
+
+def solve_router(domains: Mapping[str, Weights], settings: RouterSettings) -> Router:
+    """The actor lives only as long as its job: even a share of a GPU would block a trainer."""
+    gpus = _GPU_SHARE if ray.available_resources().get("GPU", 0) >= _GPU_SHARE else 0
+    with _router_actor(gpus) as actor:
+        router: Router = ray.get(actor.solve.remote(domains, settings))
+    return router
+
+
+@contextmanager
+def _router_actor(gpus: float) -> Iterator[Any]:
+    actor = RouterActor.options(num_gpus=gpus).remote()  # type: ignore[attr-defined]
+    try:
+        yield actor
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, CfrError):
+            raise error.cause from None
+        raise
+    finally:
+        ray.kill(actor)
+
+
+def _chunks(items: Sequence[Any], size: int) -> list[Sequence[Any]]:
+    return [items[start : start + size] for start in range(0, len(items), size)]

@@ -1,0 +1,114 @@
+"""What each Ray Train worker runs."""
+
+import json
+import math
+import os
+import socket
+import tempfile
+import time
+from importlib.util import find_spec
+from itertools import islice
+from pathlib import Path
+
+import ray.train
+import ray.train.torch
+import torch
+import torch.distributed as dist
+from ray.train.collective import broadcast_from_rank_zero
+
+from cfr_ray.hardware import training_dtype
+from cfr_ray.method import load_method
+from cfr_ray.pipeline.optimizers import DeepSpeedStepper, PlainStepper, Stepper
+from cfr_ray.pipeline.schedule import Schedule
+from cfr_ray.pipeline.train import Trained, TrainingJob
+
+
+def run(job: TrainingJob) -> None:
+    settings = job.settings.train
+    device = _join_workers(job)
+    dtype = training_dtype(settings.dtype, device)
+    torch.manual_seed(settings.seed)
+    trainee = load_method(job.settings).trainee(job.lesson, device, dtype)
+    schedule = Schedule(len(job.rows), settings)
+    deepspeed = bool(find_spec("deepspeed")) if settings.deepspeed is None else settings.deepspeed
+    kind = DeepSpeedStepper if deepspeed else PlainStepper
+    stepper = kind(trainee, settings, schedule.passes, dtype)
+    losses = _fit(job, schedule, stepper, device)
+    with stepper.whole_weights():
+        if dist.get_rank() == 0:
+            weights = (p for group in trainee.parameter_groups() for p in group["params"])
+            finite = math.isfinite(losses[-1]) and all(p.isfinite().all() for p in weights)
+            job.finish(Trained(trainee.export() if finite else {}, losses))
+
+
+def _fit(
+    job: TrainingJob, schedule: Schedule, stepper: Stepper, device: torch.device
+) -> list[float]:
+    """Return the loss of each step, stopping at one that is not finite."""
+    settings, index, rank = job.settings.train, job.rows.index, dist.get_rank()
+    peaks = [group["lr"] for group in stepper.optimizer.param_groups]
+    losses = _resume(stepper)
+    saved = time.monotonic()
+    for step, batch in islice(enumerate(schedule.batches()), len(losses), None):
+        torch.manual_seed(hash((settings.seed, step, rank)))  # A resumed run drops the same units.
+        for group, peak in zip(stepper.optimizer.param_groups, peaks, strict=True):
+            group["lr"] = peak * schedule.rate(step)
+        scale, loss = 1 / int(index["targets"][batch].sum()), 0.0
+        for part in schedule.share(batch, index["length"], rank):
+            # A worker with no row must still take part, so it runs one that counts for nothing.
+            rows = [job.rows.read(row).tensors for row in (part if len(part) else batch[:1])]
+            loss += stepper.accumulate(rows, scale if len(part) else 0.0)
+        due = time.monotonic() - saved >= 60 * settings.checkpoint_minutes
+        agreed = torch.tensor([loss, due], device=device)
+        dist.all_reduce(agreed)
+        losses.append(float(agreed[0]))
+        if not math.isfinite(losses[-1]):
+            break
+        if agreed[1] and len(losses) < schedule.steps:
+            _checkpoint(stepper, losses)
+            saved = time.monotonic()
+        if rank == 0:
+            job.counter.set.remote(len(losses))
+    return losses
+
+
+def _join_workers(job: TrainingJob) -> torch.device:
+    """Form the process group. Ray's own set-up would listen on every interface."""
+    context = ray.train.get_context()
+    rank, world = context.get_world_rank(), context.get_world_size()
+    torch.set_num_threads(job.workers.threads())
+    device = ray.train.torch.get_device() if job.workers.gpus else torch.device("cpu")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    os.environ.update(
+        RANK=str(rank),
+        WORLD_SIZE=str(world),
+        LOCAL_RANK=str(device.index or 0),
+        DS_ACCELERATOR=device.type,
+    )
+    address, descriptor = None, None
+    if rank == 0:
+        listener = socket.create_server((ray.util.get_node_ip_address(), 0))
+        address, descriptor = listener.getsockname(), listener.detach()
+    host, port = broadcast_from_rank_zero(address) if world > 1 else address
+    store = dist.TCPStore(host, port, world, rank == 0, master_listen_fd=descriptor)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world)
+    return device
+
+
+def _checkpoint(stepper: Stepper, losses: list[float]) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        stepper.save(Path(folder))
+        if dist.get_rank() == 0:
+            Path(folder, "losses.json").write_text(json.dumps(losses))
+        ray.train.report({"loss": losses[-1]}, ray.train.Checkpoint.from_directory(folder))
+
+
+def _resume(stepper: Stepper) -> list[float]:
+    if (checkpoint := ray.train.get_checkpoint()) is None:
+        return []
+    with checkpoint.as_directory() as folder:
+        stepper.load(Path(folder))
+        losses: list[float] = json.loads(Path(folder, "losses.json").read_text())
+    return losses

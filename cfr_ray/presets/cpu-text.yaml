@@ -1,0 +1,12 @@
+# cfr learn DATA --config cpu-text
+# A 135M chat model for domains without images.
+method: cf-router
+backbone:
+  model: HuggingFaceTB/SmolLM2-135M-Instruct
+expert:
+  rank: 16
+  alpha: 32
+train:
+  epochs: 1
+  batch_size: 4
+  learning_rate: 1.0e-3

@@ -1,0 +1,1 @@
+"""Releases and their artifacts, kept in MLflow."""

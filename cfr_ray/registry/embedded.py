@@ -1,0 +1,105 @@
+"""The SQLite store inside a home: creating it, migrating it, and following it when it moves."""
+
+import os
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+from urllib.parse import quote
+
+import sqlalchemy
+from alembic.script import ScriptDirectory
+from mlflow.store.db import utils as mlflow_schema
+
+from cfr_ray.errors import StorageError
+from cfr_ray.registry.home import Home
+
+EXPERIMENT_PREFIX = "cfr-ray/"
+
+
+def open_store(home: Home) -> str:
+    """Return the tracking URI of a store that is whole, current and points at this folder."""
+    try:
+        if not _ready(home):
+            with home.lock("database"):
+                if not _ready(home):
+                    _prepare(home)
+    except sqlite3.DatabaseError as error:
+        raise StorageError(f"Cannot open {home.database}: {error}.") from None
+    return _uri(home.database)
+
+
+def artifact_root(home: Home, agent: str) -> Path:
+    return home.folder / "artifacts" / agent
+
+
+def _ready(home: Home) -> bool:
+    return (
+        home.database.exists()
+        and _revision(home.database) == mlflow_schema._get_latest_schema_revision()
+        and not _moved(home)
+    )
+
+
+def _prepare(home: Home) -> None:
+    if not home.database.exists():
+        _replace(home.database, None)
+    elif (revision := _revision(home.database)) != mlflow_schema._get_latest_schema_revision():
+        scripts = ScriptDirectory.from_config(mlflow_schema._get_alembic_config("sqlite://"))
+        if revision not in {script.revision for script in scripts.walk_revisions()}:
+            raise StorageError(f"{home.database} is from a newer MLflow. Upgrade mlflow.")
+        backup = home.database.with_name(f"mlflow.db.backup-{revision}")
+        _copy(home.database, backup)
+        _replace(home.database, backup)
+    # MLflow keeps absolute artifact locations, which only its own pages follow.
+    with closing(sqlite3.connect(home.database, timeout=60)) as database, database:
+        for experiment, root in _moved(home):
+            for statement in (
+                "UPDATE experiments SET artifact_location = ? WHERE experiment_id = ?",
+                "UPDATE runs SET artifact_uri = ? || '/' || run_uuid || '/artifacts' "
+                "WHERE experiment_id = ?",
+            ):
+                database.execute(statement, (root, experiment))
+
+
+def _replace(database: Path, source: Path | None) -> None:
+    """Build beside the database and swap, since a half-made schema would never open again."""
+    draft = database.with_name("mlflow.db.draft")
+    draft.unlink(missing_ok=True)
+    if source:
+        _copy(source, draft)
+    engine = sqlalchemy.create_engine(_uri(draft))
+    sqlalchemy.event.listen(engine, "connect", lambda db, _: db.execute("PRAGMA synchronous=OFF"))
+    (mlflow_schema._upgrade_db if source else mlflow_schema._initialize_tables)(engine)
+    engine.dispose()
+    with open(draft, "rb") as file:
+        os.fsync(file.fileno())
+    draft.replace(database)
+
+
+def _moved(home: Home) -> list[tuple[int, str]]:
+    rows = _query(home.database, "SELECT experiment_id, name, artifact_location FROM experiments")
+    return [
+        (int(experiment), root)
+        for experiment, name, location in rows
+        if name.startswith(EXPERIMENT_PREFIX)
+        and (root := artifact_root(home, name.removeprefix(EXPERIMENT_PREFIX)).as_uri()) != location
+    ]
+
+
+def _revision(database: Path) -> str:
+    return _query(database, "SELECT version_num FROM alembic_version")[0][0]
+
+
+def _query(database: Path, statement: str) -> list[tuple[str, ...]]:
+    with closing(sqlite3.connect(database, timeout=60)) as connection:
+        return connection.execute(statement).fetchall()
+
+
+def _copy(source: Path, target: Path) -> None:
+    with closing(sqlite3.connect(source)) as old, closing(sqlite3.connect(target)) as new:
+        old.backup(new)
+
+
+def _uri(database: Path) -> str:
+    # Only what would end or garble the path is quoted: MLflow also reads the URI as a path.
+    return "sqlite:///" + "".join(quote(c) if c in "%?" else c for c in str(database))

@@ -1,0 +1,61 @@
+"""Where an agent lives: a folder with an embedded MLflow store, or a tracking server."""
+
+import fcntl
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from cfr_ray.errors import InputError
+
+
+@dataclass(frozen=True)
+class Home:
+    folder: Path
+    """With a tracking server, it holds only locks and caches."""
+    server: str | None = None
+
+    @classmethod
+    def find(cls, explicit: str | os.PathLike[str] | None = None) -> "Home":
+        server = os.environ.get("MLFLOW_TRACKING_URI")
+        if explicit is None and server:
+            caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve()
+            return cls(
+                caches / "cfr-ray" / hashlib.sha256(server.encode()).hexdigest()[:16], server
+            )
+        given = os.fspath(explicit or os.environ.get("CFR_HOME") or "cfr-home")
+        folder = Path(given).expanduser().resolve()
+        if "://" in given or (folder.exists() and not folder.is_dir()):
+            raise InputError(
+                f"{given} cannot be a home: a home is a folder on this machine. For a tracking "
+                "server, set MLFLOW_TRACKING_URI."
+            )
+        return cls(folder)
+
+    @property
+    def database(self) -> Path:
+        return self.folder / "mlflow.db"
+
+    def create(self) -> None:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            # Keeps a home of any name out of git, and out of what `ray job submit` uploads.
+            if not any(self.folder.iterdir()):
+                (self.folder / ".gitignore").write_text("*\n")
+            (self.folder / "locks").mkdir(exist_ok=True)
+        except (PermissionError, NotADirectoryError) as error:
+            raise InputError(f"{self.folder} cannot be a home: {error.strerror}.") from None
+
+    @contextmanager
+    def lock(self, name: str, *, wait: bool = True) -> Iterator[bool]:
+        """Hold a lock that the system releases when its holder dies. Yield whether it is held."""
+        self.create()
+        with open(self.folder / "locks" / name, "a") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                held = True
+            except BlockingIOError:
+                held = False
+            yield held

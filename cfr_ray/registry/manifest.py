@@ -1,0 +1,129 @@
+"""A release as it is stored: plain JSON that names its artifacts by checksum."""
+
+import json
+from dataclasses import dataclass, replace
+
+from pydantic import BaseModel, ValidationError
+
+from cfr_ray.configuration import Choices
+from cfr_ray.engine import Knowledge
+from cfr_ray.errors import SettingsError, StorageError
+from cfr_ray.evaluation.record import Score
+from cfr_ray.method import Files
+from cfr_ray.registry.artifacts import Artifacts
+from cfr_ray.routing.router import Router
+from cfr_ray.settings import DataSettings, Settings
+
+FORMAT = 1
+MANIFEST_FILE = "manifest.json"
+_PER_CALL = ("data", "generate", "encode", "cluster", "cache")
+
+
+class StoredSource(BaseModel, frozen=True):
+    uri: str
+    is_tree: bool
+    split: str | None
+
+
+class StoredTest(BaseModel, frozen=True):
+    """A test set: where to read it again, and its record."""
+
+    sources: tuple[StoredSource, ...]
+    data: DataSettings
+    checksum: str
+    features: str
+    answers: str
+
+
+class StoredTraining(BaseModel, frozen=True):
+    """One body of data that went into a domain."""
+
+    uri: str
+    seed: int
+    checksum: str
+    fingerprint: str
+
+
+class Domain(BaseModel, frozen=True):
+    name: str
+    rows: int
+    trainings: tuple[StoredTraining, ...]
+    expert: str
+    moments: str
+    tests: tuple[StoredTest, ...] = ()
+    score: Score | None = None
+
+
+class Stage(BaseModel, frozen=True):
+    """A row of the metric matrix."""
+
+    release: int | None
+    """None for the manifest's own release, which has no number until MLflow gives it one."""
+    learned: str | None
+    accuracy: dict[str, float | None]
+
+
+class Manifest(BaseModel, frozen=True):
+    format: int = FORMAT
+    change: str
+    parent: int | None
+    settings: Settings
+    defaults: Settings
+    """What the next `learn` starts from."""
+    domains: tuple[Domain, ...]
+    """In learning order."""
+    router: str
+    router_sha256: str
+    shared: str | None = None
+    stages: tuple[Stage, ...] = ()
+
+    def domain(self, name: str) -> Domain | None:
+        return next((domain for domain in self.domains if domain.name == name), None)
+
+    def dump(self) -> Files:
+        return {MANIFEST_FILE: self.model_dump_json(indent=1).encode()}
+
+    @classmethod
+    def load(cls, files: Files) -> "Manifest":
+        try:
+            fields = json.loads(files[MANIFEST_FILE])
+            if fields["format"] > FORMAT:
+                raise StorageError(
+                    f"This release has format {fields['format']}, and this cfr-ray reads up to "
+                    f"{FORMAT}. Upgrade cfr-ray."
+                )
+            return cls.model_validate(fields)
+        except (ValidationError, ValueError, KeyError, TypeError) as error:
+            raise StorageError(f"The release's {MANIFEST_FILE} is damaged: {error}") from None
+
+
+@dataclass(frozen=True)
+class Release:
+    number: int
+    manifest: Manifest
+    artifacts: Artifacts
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        return tuple(
+            stage.model_copy(update={"release": stage.release or self.number})
+            for stage in self.manifest.stages
+        )
+
+    def with_settings(self, choices: Choices) -> "Release":
+        """The release as one call wants to run it. Its own data settings were for its own call."""
+        own = self.manifest.settings.model_copy(update={"data": self.manifest.defaults.data})
+        if fixed := [key for key in choices.overrides if key.split(".")[0] not in _PER_CALL]:
+            raise SettingsError(f"{fixed[0]}: only {', '.join(_PER_CALL)} settings apply here.")
+        settings = choices.resolve(own)[0]
+        return replace(self, manifest=self.manifest.model_copy(update={"settings": settings}))
+
+    def knowledge(self) -> Knowledge:
+        manifest, weights = self.manifest, self.artifacts.weights
+        return Knowledge(
+            self.number,
+            Router.load(self.artifacts.read(manifest.router, "the router")),
+            {d.name: weights(d.expert, f"the expert {d.name}") for d in manifest.domains},
+            weights(manifest.shared, "the shared weights") if manifest.shared else None,
+            manifest.settings.generate.max_tokens,
+        )

@@ -1,0 +1,150 @@
+"""One agent in MLflow: a registered model whose versions are its releases."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.exceptions import MlflowException
+
+from cfr_ray.errors import NotFoundError, StorageError
+from cfr_ray.registry.artifacts import Artifacts, DiskShelf, MlflowShelf, Shelf
+from cfr_ray.registry.embedded import EXPERIMENT_PREFIX, artifact_root, open_store
+from cfr_ray.registry.home import Home
+from cfr_ray.registry.manifest import Manifest, Release
+
+CHAMPION, CHALLENGER = "champion", "challenger"
+MANIFEST_TAG, ENDED_TAG = "cfr.manifest", "cfr.ended"
+_ARTIFACTS_TAG = "cfr.artifacts_run"
+
+
+class Registry:
+    """Reading creates nothing. Whoever writes holds `lock()` and has called `create()`."""
+
+    def __init__(self, home: Home, agent: str) -> None:
+        self.home, self.agent = home, agent
+        if not logging.getLogger("cfr_ray").isEnabledFor(logging.DEBUG):
+            for name in ("mlflow", "alembic"):
+                logging.getLogger(name).setLevel(logging.ERROR)
+
+    def lock(self) -> AbstractContextManager[bool]:
+        return self.home.lock(f"agent-{self.agent}")
+
+    @cached_property
+    def tracking_uri(self) -> str:
+        return self.home.server or open_store(self.home)
+
+    @contextmanager
+    def mlflow(self) -> Iterator[MlflowClient]:
+        try:
+            yield self._client
+        except MlflowException as error:
+            raise StorageError(f"MLflow failed: {error.message}") from error
+
+    def create(self) -> None:
+        with self.mlflow() as client:
+            name = EXPERIMENT_PREFIX + self.agent
+            if client.get_experiment_by_name(name) is None:
+                root = None if self.home.server else artifact_root(self.home, self.agent).as_uri()
+                client.create_experiment(name, root)
+            if self._model() is None:
+                # Artifacts belong to the agent, not to one release. A run makes them browsable.
+                run = client.create_run(self.experiment.experiment_id, run_name="artifacts").info
+                client.set_terminated(run.run_id)
+                client.create_registered_model(self.agent, {_ARTIFACTS_TAG: run.run_id})
+
+    @cached_property
+    def experiment(self) -> Any:
+        with self.mlflow() as client:
+            return client.get_experiment_by_name(EXPERIMENT_PREFIX + self.agent)
+
+    @cached_property
+    def shelf(self) -> Shelf:
+        if self.home.server:
+            return MlflowShelf(self.experiment.artifact_location, self.home.server)
+        return DiskShelf(artifact_root(self.home, self.agent))
+
+    @cached_property
+    def artifacts(self) -> Artifacts:
+        return Artifacts(self.shelf, f"{self._model().tags[_ARTIFACTS_TAG]}/artifacts")
+
+    def aliases(self) -> dict[str, int]:
+        model = self._model()
+        return {alias: int(number) for alias, number in model.aliases.items()} if model else {}
+
+    def find(self, alias: str) -> Release | None:
+        number = self.aliases().get(alias)
+        return None if number is None else self.release(number)
+
+    def head(self) -> Release | None:
+        """What the next change builds on."""
+        return self.find(CHALLENGER) or self.find(CHAMPION)
+
+    def release(self, reference: int | str) -> Release:
+        number = self._number(reference)
+        with self.mlflow() as client:
+            version = _unless_missing(client.get_model_version, self.agent, str(number))
+        if version is None or MANIFEST_TAG not in version.tags:
+            raise NotFoundError(f"Agent {self.agent} has no release {number}.")
+        if ENDED_TAG in version.tags:
+            raise NotFoundError(f"Release {number} has ended: {version.tags[ENDED_TAG]}")
+        files = self.artifacts.read(version.tags[MANIFEST_TAG], f"release {number}")
+        return Release(number, Manifest.load(files), self.artifacts)
+
+    def publish(
+        self, manifest: Manifest, run_id: str, description: str, tags: dict[str, str]
+    ) -> Release:
+        """Add a model version. No alias moves."""
+        self.shelf.write(f"{run_id}/artifacts/release", manifest.dump())
+        tags = {MANIFEST_TAG: self.artifacts.write(manifest.dump()), **tags}
+        with self.mlflow() as client:
+            version = client.create_model_version(
+                self.agent, f"runs:/{run_id}/release", run_id, tags, description=description
+            )
+        return Release(int(version.version), manifest, self.artifacts)
+
+    def point(self, alias: str, number: int | None) -> None:
+        with self.mlflow() as client:
+            if number is None:
+                client.delete_registered_model_alias(self.agent, alias)
+            else:
+                client.set_registered_model_alias(self.agent, alias, str(number))
+
+    @cached_property
+    def _client(self) -> MlflowClient:
+        return MlflowClient(self.tracking_uri, self.tracking_uri)
+
+    def _model(self) -> Any:
+        if not (self.home.server or self.home.database.exists()):
+            return None
+        with self.mlflow() as client:
+            model = _unless_missing(client.get_registered_model, self.agent)
+        if model is not None and _ARTIFACTS_TAG not in model.tags:
+            raise NotFoundError(f"The MLflow model {self.agent} is no agent. Use another --agent.")
+        return model
+
+    def _number(self, reference: int | str) -> int:
+        aliases = self.aliases()
+        if self._model() is None or not aliases:
+            place = "MLflow" if self.home.server else self.home.folder
+            raise NotFoundError(
+                f"Agent {self.agent} in {place} has learned nothing yet. Run `cfr learn DATA`, or "
+                "check --home and --agent."
+            )
+        if str(reference).isdecimal() and len(str(reference)) < 10:
+            return int(reference)
+        if reference not in aliases:
+            known = ", ".join(f"{alias} ({number})" for alias, number in sorted(aliases.items()))
+            raise NotFoundError(f"Agent {self.agent} has no release {reference}. It has: {known}.")
+        return aliases[str(reference)]
+
+
+def _unless_missing(get: Any, *names: str) -> Any:
+    try:
+        return get(*names)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        return None

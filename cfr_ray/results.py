@@ -1,0 +1,119 @@
+"""What the agent's methods return. `--json` prints the same fields."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from pydantic import BaseModel, ConfigDict
+
+if TYPE_CHECKING:
+    from cfr_ray.engine import Request
+
+
+class Result(BaseModel):
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+
+class Answer(Result):
+    answer: str | None
+    """None when only the route was asked for."""
+    expert: str | None
+    """None when the plain backbone answered."""
+    scores: dict[str, float]
+    familiarity: float
+    """Higher is more familiar. Like the scores, it compares only within one release."""
+    release: int
+
+
+def answer_of(request: Request) -> Answer:
+    assert request.route is not None
+    return Answer(
+        answer=request.generation.text.strip() if request.generation else None,
+        expert=request.route.expert,
+        scores=request.route.scores,
+        familiarity=request.route.familiarity,
+        release=request.knowledge.release,
+    )
+
+
+class Predictions(Result):
+    out: str
+    rows: int
+    experts: dict[str, int]
+    """How many rows each expert took. The plain backbone is `base`."""
+    release: int
+
+
+class DomainStatus(Result):
+    name: str
+    rows: int
+    expert_sha256: str
+
+
+class Status(Result):
+    agent: str
+    release: int
+    champion: int | None
+    challenger: int | None
+    method: str
+    backbone: str
+    domains: list[DomainStatus]
+    router_sha256: str
+
+
+class Evaluation(Result):
+    """Figures are in percent, and None where not measured or not defined."""
+
+    release: int
+    domains: list[str]
+    stages: list[int]
+    """The release of each row of the matrix."""
+    matrix: list[list[float | None]]
+    routing: dict[str, float | None]
+    metrics: dict[str, float | None]
+    unanswered: dict[str, int]
+    """Test rows that count as wrong because they went to an expert that could not be asked."""
+    traffic: dict[str, dict[str, int]]
+    """For each domain, the experts that its test rows go to."""
+
+
+class Released(Status):
+    """A new release, and what its review decided."""
+
+    promoted: bool
+    reason: str
+    evaluation: Evaluation
+    learned: list[str] = []
+    """The domains that this call trained. It skips those that it already knew."""
+    warnings: list[str] = []
+
+
+class SampleSummary(Result):
+    question: str
+    answer: str
+    images: int
+
+
+class Check(Result):
+    rows: int
+    """Good training rows."""
+    test_rows: int
+    problems: list[str]
+    warnings: list[str]
+    samples: list[SampleSummary] | None = None
+
+
+class DemoDomain(Result):
+    name: str
+    question: str
+    reference: str
+    answer_before: str
+    answer_after: str
+    accuracy_before: float
+    accuracy_learned: float
+    accuracy_now: float | None
+
+
+class Demo(Released):
+    demo: list[DemoDomain]
+    try_next: list[str]

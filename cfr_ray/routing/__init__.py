@@ -1,0 +1,1 @@
+"""Moments of each domain, and the routers solved from them."""

@@ -1,0 +1,86 @@
+"""All that is kept of a domain's training rows: a count, a sum and a Gram matrix per view."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import safetensors.numpy
+
+Features = dict[str, np.ndarray]
+"""Per view, [rows, width]. A row that lacks the view, such as `image` for text, holds NaN."""
+
+MOMENTS_FILE = "moments.safetensors"
+
+
+def stack(rows: Sequence[Mapping[str, np.ndarray]]) -> Features:
+    views = {view: np.full_like(vector, np.nan) for row in rows for view, vector in row.items()}
+    return {view: np.stack([row.get(view, nan) for row in rows]) for view, nan in views.items()}
+
+
+def present(features: np.ndarray) -> np.ndarray:
+    """Which rows have this view."""
+    has: np.ndarray = ~np.isnan(features[:, 0])
+    return has
+
+
+@dataclass(frozen=True)
+class Moments:
+    count: int
+    total: np.ndarray
+    """Σh, [width], in float64."""
+    gram: np.ndarray
+    """Σhᵀh, [width, width], in float64."""
+
+    @classmethod
+    def of(cls, features: np.ndarray) -> "Moments":
+        rows = features[present(features)].astype(np.float64)
+        return cls(len(rows), rows.sum(0), rows.T @ rows)
+
+    def __add__(self, other: "Moments") -> "Moments":
+        return Moments(self.count + other.count, self.total + other.total, self.gram + other.gram)
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self.total / self.count
+
+    @property
+    def scatter(self) -> np.ndarray:
+        """Σ(h - mean)ᵀ(h - mean)."""
+        return self.gram - np.outer(self.total, self.mean)
+
+
+DomainMoments = dict[str, Moments]
+"""By view."""
+
+
+def add_moments(parts: Sequence[DomainMoments]) -> DomainMoments:
+    """Sum in the order given, which fixes the rounding."""
+    total: DomainMoments = {}
+    for part in parts:
+        for view, moments in part.items():
+            total[view] = total[view] + moments if view in total else moments
+    return total
+
+
+def dump_moments(domain: DomainMoments) -> dict[str, bytes]:
+    arrays = {}
+    for view, moments in domain.items():
+        arrays[f"{view}.count"] = np.array([moments.count])
+        arrays[f"{view}.total"] = moments.total
+        arrays[f"{view}.gram"] = moments.gram[_upper(len(moments.total))]  # It is symmetric.
+    return {MOMENTS_FILE: safetensors.numpy.save(arrays)}
+
+
+def load_moments(files: Mapping[str, bytes]) -> DomainMoments:
+    arrays = safetensors.numpy.load(files[MOMENTS_FILE])
+    domain = {}
+    for view in sorted({key.partition(".")[0] for key in arrays}):
+        total = arrays[f"{view}.total"]
+        gram, upper = np.empty((len(total), len(total))), _upper(len(total))
+        gram[upper] = gram.T[upper] = arrays[f"{view}.gram"]
+        domain[view] = Moments(int(arrays[f"{view}.count"][0]), total, gram)
+    return domain
+
+
+def _upper(width: int) -> np.ndarray:
+    return ~np.tri(width, k=-1, dtype=bool)

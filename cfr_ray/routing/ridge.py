@@ -1,0 +1,31 @@
+"""The closed-form router of the CF-Router paper."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import scipy.linalg
+
+from cfr_ray.routing.moments import Moments
+
+
+def solve_ridge(domains: Iterable[Moments], ridge: float, *, gpu: bool = False) -> np.ndarray:
+    """Return W = (G + λI)⁻¹P, of shape [features, domains], holding one domain at a time.
+
+    With one-hot targets, column t of P is the sum of domain t's features.
+    """
+    gram, columns = np.zeros(()), []
+    for moments in domains:
+        gram = gram + moments.gram
+        columns.append(moments.total)
+    gram[np.diag_indices_from(gram)] += ridge
+    return cholesky_solve(gram, np.stack(columns, axis=1), gpu=gpu)
+
+
+def cholesky_solve(matrix: np.ndarray, right: np.ndarray, *, gpu: bool) -> np.ndarray:
+    """Solve in float64: a Gram matrix squares the features' condition number."""
+    if not gpu:
+        return np.asarray(scipy.linalg.cho_solve(scipy.linalg.cho_factor(matrix), right))
+    import torch  # Seconds to import, which a CPU has no need to spend.
+
+    factor = torch.linalg.cholesky(torch.from_numpy(matrix).cuda())
+    return torch.cholesky_solve(torch.from_numpy(right).cuda(), factor).cpu().numpy()

@@ -1,0 +1,162 @@
+"""Every setting, typed and described. `configuration` says where the values come from."""
+
+import io
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, field_validator
+
+DType = Literal["auto", "float32", "bfloat16"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        coerce_numbers_to_str=True,
+    )
+
+
+class BackboneSettings(Section):
+    model: str = Field("HuggingFaceTB/SmolVLM-256M-Instruct", min_length=1)
+    """A model on the Hugging Face hub, or a folder."""
+    revision: str | None = None
+    """A branch, tag or commit. The first release pins the commit."""
+    image_size: PositiveInt | None = None
+    """Pixels a side. Null is the model's own size."""
+    tiling: bool = False
+    """Cut large images into tiles, where the model can. It costs many times the tokens."""
+    max_tokens: PositiveInt = 2048
+    """The longest row, images and answer included. The model's own limit also holds."""
+    dtype: DType = "auto"
+    """Precision for routing and answering. Auto is bfloat16 on a GPU and float32 on a CPU."""
+
+
+class ExpertSettings(Section):
+    rank: PositiveInt = 32
+    """Rank of the LoRA update on every linear layer of the language model."""
+    alpha: PositiveInt = 64
+    """The update is scaled by alpha / rank."""
+    dropout: float = Field(0.0, ge=0, lt=1)
+    """LoRA dropout."""
+    projector: bool = True
+    """Give the expert its own copy of the projector, where the domain has images."""
+
+
+class TrainSettings(Section):
+    epochs: PositiveInt = 3
+    """Passes over the training rows."""
+    max_steps: PositiveInt | None = None
+    """Stop after this many optimiser steps."""
+    batch_size: PositiveInt = 4
+    """Rows per optimiser step, over all workers."""
+    micro_batch_size: PositiveInt | None = None
+    """Most rows in one worker's forward pass. Lower it to save memory."""
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    """The optimiser."""
+    learning_rate: PositiveFloat = 5e-4
+    """The expert's peak rate."""
+    projector_learning_rate: PositiveFloat = 1e-3
+    """The peak rate of the expert's own projector."""
+    schedule: Literal["cosine", "constant"] = "cosine"
+    """How the rate falls after the warm-up."""
+    warmup: float = Field(0.03, ge=0, le=1)
+    """Share of the steps over which the rate rises."""
+    weight_decay: float = Field(0.0, ge=0)
+    """Weight decay."""
+    clip: float = Field(1.0, ge=0)
+    """Largest gradient norm. 0 turns clipping off."""
+    seed: int = Field(0, ge=0, lt=2**31)
+    """Seeds the expert's start, the row order and dropout."""
+    workers: PositiveInt = 1
+    """Ray Train workers, with a GPU each where there are GPUs."""
+    deepspeed: bool | None = None
+    """Train with DeepSpeed. Null means wherever it is installed."""
+    zero_stage: int = Field(2, ge=0, le=3)
+    """DeepSpeed's ZeRO stage."""
+    dtype: DType = "auto"
+    """Precision for training. Auto is bfloat16 where the hardware has it."""
+    gradient_checkpointing: bool = False
+    """Recompute activations in the backward pass, to save memory."""
+    checkpoint_minutes: float = Field(5, ge=0)
+    """Time between the checkpoints that an interrupted run resumes from."""
+
+
+class EncodeSettings(Section):
+    workers: PositiveInt | None = None
+    """Encoder actors. Null is one per GPU, or one per eight CPUs."""
+    batch_size: PositiveInt = 8
+    """Rows or images per forward pass."""
+
+
+class RouterSettings(Section):
+    kind: Literal["ridge"] = "ridge"
+    """How the router is solved from the moments."""
+    ridge: PositiveFloat = 0.1
+    """The λ of W = (G + λI)⁻¹P."""
+
+
+class GenerateSettings(Section):
+    max_tokens: PositiveInt = 128
+    """The longest answer, unless a request says otherwise."""
+    batch_size: PositiveInt = 16
+    """Most answers that one process generates at once."""
+    max_experts: int = Field(16, ge=2)
+    """Most experts that one process keeps in memory."""
+
+
+class DataSettings(Section):
+    columns: dict[Literal["question", "answer", "image", "id"], str] = {}
+    """The column or key for a role, as in `data.columns.answer=diagnosis`."""
+    question: str | None = None
+    """The question for rows that have none, such as images in class folders."""
+    images: str | None = None
+    """The folder that image paths start from. Null is the data file's folder."""
+    encoding: str = "utf-8"
+    """The text encoding of CSV, TSV and JSON files."""
+    holdout: float = Field(0.0, ge=0, lt=1)
+    """Share of the training rows to test on, in place of a test file."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known(cls, encoding: str) -> str:
+        try:
+            io.TextIOWrapper(io.BytesIO(), encoding)
+        except LookupError:
+            raise ValueError("no such text encoding") from None
+        return encoding
+
+
+class ReviewSettings(Section):
+    mode: Literal["auto", "manual"] = "auto"
+    """Auto makes a release champion if it passes the review. Manual waits for `cfr promote`."""
+    margin: float = Field(5.0, ge=0)
+    """The points of accuracy that an earlier domain may lose against the champion."""
+
+
+class ClusterSettings(Section):
+    gpus_per_worker: float | None = Field(None, ge=0, le=1)
+    """GPU share of each encoder, trainer and replica. Null is 1 if the cluster has a GPU now."""
+
+
+class CacheSettings(Section):
+    dir: str | None = None
+    """A folder or URI that every node can reach. Null is `cache` in the home."""
+
+
+class Settings(Section):
+    """All that decides how an agent learns and answers."""
+
+    method: Literal["cf-router"] = "cf-router"
+    """The continual-learning method."""
+    backbone: BackboneSettings = BackboneSettings()
+    expert: ExpertSettings = ExpertSettings()
+    train: TrainSettings = TrainSettings()
+    encode: EncodeSettings = EncodeSettings()
+    router: RouterSettings = RouterSettings()
+    generate: GenerateSettings = GenerateSettings()
+    data: DataSettings = DataSettings()
+    review: ReviewSettings = ReviewSettings()
+    cluster: ClusterSettings = ClusterSettings()
+    cache: CacheSettings = CacheSettings()

@@ -1,0 +1,1 @@
+"""CF-Router: a frozen chat model, one LoRA expert per domain, and batched decoding."""

@@ -1,0 +1,101 @@
+"""LoRA for inference, where each row of a batch may use other experts.
+
+PEFT trains and saves experts, but it selects adapters through hooks that it installs per call,
+and cannot weight several for one row.
+"""
+
+import copy
+import json
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache, partial
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from cfr_ray.errors import InputError
+from cfr_ray.method import Mix, Weights
+from cfr_ray.vlm.backbone import Backbone
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+PREFIX = "base_model.model."
+
+
+@dataclass(frozen=True)
+class Adapter:
+    updates: dict[str, tuple[Tensor, Tensor]]
+    """Per layer, Aᵀ [in, rank] and the scaled Bᵀ [rank, out]."""
+    projector: nn.Module | None
+
+
+class Experts:
+    """Puts experts on a backbone's linear layers, keeping at most `capacity` in memory."""
+
+    def __init__(self, backbone: Backbone, capacity: int) -> None:
+        self._backbone = backbone
+        self._layers = backbone.linear_layers()
+        self._active: list[tuple[Adapter, Tensor | None]] = []
+        self.load = lru_cache(capacity)(self._read)
+        for name, layer in self._layers.items():
+            layer.forward = partial(self._forward, name, layer.forward)  # type: ignore[method-assign]
+
+    @contextmanager
+    def applied(self, mixes: Sequence[Mix]) -> Iterator[None]:
+        """Give row i of each forward pass the experts of `mixes[i]`."""
+        shares: dict[Weights, list[float]] = {}
+        for row, mix in enumerate(mixes):
+            for expert, share in mix:
+                shares.setdefault(expert, [0.0] * len(mixes))[row] = share
+        self._active = [(self.load(expert), self._column(rows)) for expert, rows in shares.items()]
+        try:
+            yield
+        finally:
+            self._active = []
+
+    def projector(self, mix: Mix) -> nn.Module | None:
+        """The own projector of the expert with the largest share, if it has one."""
+        return self.load(max(mix, key=lambda item: item[1])[0]).projector if mix else None
+
+    def _column(self, shares: list[float]) -> Tensor | None:
+        if all(share == 1 for share in shares):
+            return None
+        backbone = self._backbone
+        return torch.tensor(shares, device=backbone.device, dtype=backbone.dtype)[:, None, None]
+
+    def _forward(self, name: str, frozen: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        out = frozen(x)
+        for adapter, shares in self._active:
+            if update := adapter.updates.get(name):
+                low = x @ update[0]
+                if shares is not None:
+                    low *= shares
+                out.view(-1, out.shape[-1]).addmm_(low.view(-1, low.shape[-1]), update[1])
+        return out
+
+    def _read(self, expert: Weights) -> Adapter:
+        backbone, files = self._backbone, expert.read()
+        config = json.loads(files[CONFIG_FILE])
+        tensors = {
+            key.removeprefix(PREFIX): tensor.to(backbone.device, backbone.dtype)
+            for key, tensor in safetensors.torch.load(files[WEIGHTS_FILE]).items()
+        }
+        rank = config["r"]
+        scale = config["lora_alpha"] / (math.sqrt(rank) if config.get("use_rslora") else rank)
+        updates = {}
+        for name in self._layers:
+            if (down := tensors.pop(f"{name}.lora_A.weight", None)) is not None:
+                up = tensors.pop(f"{name}.lora_B.weight") * scale
+                updates[name] = down.T.contiguous(), up.T.contiguous()
+        prefix = f"{backbone.projector_name}."
+        own = {k.removeprefix(prefix): tensors.pop(k) for k in [*tensors] if k.startswith(prefix)}
+        if tensors:
+            raise InputError(f"The expert does not fit {backbone.name}: it has {min(tensors)}.")
+        projector = None
+        if own:
+            projector = copy.deepcopy(backbone.model.get_submodule(backbone.projector_name))
+            projector.load_state_dict(own)
+        return Adapter(updates, projector)

@@ -1,0 +1,37 @@
+"""CF-Router as a `Method`."""
+
+import torch
+
+from cfr_ray.data.sample import Sample
+from cfr_ray.hardware import inference_dtype
+from cfr_ray.method import Files, Lesson, Runner, Trainee
+from cfr_ray.settings import Settings
+from cfr_ray.vlm.adapter_check import check_adapter
+from cfr_ray.vlm.backbone import Backbone
+from cfr_ray.vlm.prompts import Prompter
+from cfr_ray.vlm.runner import VlmRunner
+
+
+class CfRouter:
+    classifies = False
+    sequential = False
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._prompter = Prompter(settings.backbone)
+
+    def inspect(self, sample: Sample, *, answers: bool) -> None:
+        self._prompter.inspect(sample, answers=answers)
+
+    def check_adapter(self, files: Files) -> None:
+        check_adapter(files, self._prompter)
+
+    def runner(self, device: torch.device) -> Runner:
+        dtype = inference_dtype(self._settings.backbone.dtype, device)
+        return VlmRunner(self._settings, self._prompter, Backbone(self._prompter, device, dtype))
+
+    def trainee(self, lesson: Lesson, device: torch.device, dtype: torch.dtype) -> Trainee:
+        from cfr_ray.vlm.trainee import LoraTrainee  # Only training pays for importing PEFT.
+
+        backbone = Backbone(self._prompter, device, dtype)
+        return LoraTrainee(self._settings, lesson, self._prompter, backbone)

@@ -1,0 +1,109 @@
+"""Encoding and continuous decoding on one loaded backbone."""
+
+import io
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from PIL import Image
+from torch import Tensor
+from transformers import DynamicCache
+
+from cfr_ray.data.images import Picture
+from cfr_ray.data.sample import Sample, Turn
+from cfr_ray.hardware import pack_linear_layers
+from cfr_ray.method import Encoded, Generation, Mix
+from cfr_ray.settings import Settings
+from cfr_ray.vlm.backbone import Backbone
+from cfr_ray.vlm.encoding import add_features, encode_rows
+from cfr_ray.vlm.kv_cache import BatchCache
+from cfr_ray.vlm.lora import Experts
+from cfr_ray.vlm.prompts import Prompter
+from cfr_ray.vlm.sequence import TokenSequence
+
+
+class VlmRunner:
+    def __init__(self, settings: Settings, prompter: Prompter, backbone: Backbone) -> None:
+        self.settings, self.prompter, self.backbone = settings, prompter, backbone
+        self.model = backbone.language_model()
+        towers = set(backbone.model.modules())
+        if self.model.projector is not None:  # Experts copy it and load their own weights.
+            towers -= set(self.model.projector.modules())
+        pack_linear_layers(towers)
+        self.experts = Experts(backbone, settings.generate.max_experts)
+        self._sequences: list[TokenSequence] = []
+        self._kv = BatchCache()
+
+    @torch.inference_mode()
+    def encode(
+        self, samples: Sequence[Sample], *, views: bool = True, answers: bool = False
+    ) -> list[Encoded]:
+        size = self.settings.encode.batch_size
+        rows = encode_rows(samples, self.prompter, self.backbone, batch_size=size, answers=answers)
+        if views:
+            add_features(rows, self.model, size)
+        return rows
+
+    @torch.inference_mode()
+    def start(self, generations: Sequence[Generation]) -> None:
+        # Prompts are long enough to fill a pass, so each runs with its own experts alone.
+        groups: dict[Mix, list[TokenSequence]] = defaultdict(list)
+        for generation in generations:
+            sequence = TokenSequence(generation, self.prompter, self.settings.generate.max_tokens)
+            groups[generation.mix].append(sequence)
+        caches, last_states = [], []
+        for mix, group in groups.items():
+            rows = [sequence.generation.row for sequence in group]
+            embeds = self.model.embed([row.tensors for row in rows], self.experts.projector(mix))
+            cache, lengths = DynamicCache(), [row.length for row in rows]
+            with self.experts.applied([mix] * len(rows)):
+                hidden = self.model.hidden(embeds, cache)
+            caches.append((cache, lengths))
+            last_states += [hidden[index, length - 1] for index, length in enumerate(lengths)]
+        started = [sequence for group in groups.values() for sequence in group]
+        self._extend(started, torch.stack(last_states))
+        self._kv.join(caches)
+        self._sequences += started
+
+    @torch.inference_mode()
+    def advance(self, generations: Sequence[Generation]) -> None:
+        wanted = set(generations)
+        rows = [i for i, sequence in enumerate(self._sequences) if sequence.generation in wanted]
+        if len(rows) < len(self._sequences):
+            self._sequences = [self._sequences[row] for row in rows]
+            self._kv.keep(rows)
+        if not rows:
+            return
+        device = self.backbone.device
+        ids = torch.tensor([sequence.ids[-1:] for sequence in self._sequences], device=device)
+        embeds = self.model.decoder.get_input_embeddings()(ids)
+        with self.experts.applied([sequence.generation.mix for sequence in self._sequences]):
+            hidden = self.model.hidden(embeds, self._kv.cache, **self._kv.step(device))
+        self._extend(self._sequences, hidden[:, 0])
+
+    @torch.inference_mode()
+    def verify(self) -> None:
+        prompter, backbone = self.prompter, self.backbone
+        turn = Turn.of("user", [None] * prompter.sees + ["What is this?"])
+        text = prompter.render([turn], open_answer=True)
+        options = {"add_special_tokens": prompter.adds_special_tokens(text), "return_tensors": "pt"}
+        pictures: tuple[Picture, ...] = ()
+        if prompter.sees:
+            Image.radial_gradient("L").save(file := io.BytesIO(), "PNG")
+            pictures = (Picture("a test image", file.getvalue()),)
+            options |= {"images": [pictures[0].load()], **prompter.image_options}
+        inputs = backbone.place(prompter.processor(text=text, **options))
+        expected = backbone.model(**inputs).logits[0, -1].float()
+        try:
+            (row,) = self.encode([Sample((turn,), pictures)], views=False)
+            found = self.model.logits(self.model.hidden(self.model.embed([row.tensors]))[0, -1])
+        except (RuntimeError, TypeError, AttributeError) as error:
+            raise backbone.unsupported(f"its parts do not run apart ({error})") from error
+        tolerance = 1e-3 if backbone.dtype == torch.float32 else 5e-2
+        if (found - expected).norm() > tolerance * expected.norm():
+            raise backbone.unsupported("its parts, run apart, give other logits than the whole")
+
+    def _extend(self, sequences: Sequence[TokenSequence], hidden: Tensor) -> None:
+        logits = self.model.logits(hidden)
+        for sequence, row, best in zip(sequences, logits, logits.argmax(1).tolist(), strict=True):
+            sequence.extend(row, best)

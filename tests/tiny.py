@@ -1,0 +1,147 @@
+"""Tiny random-weight models and generated domains, so that tests need no download."""
+
+import json
+import random
+
+from PIL import Image
+
+WORDS = "what colour shape is this the a of which bin sign how many say word red green blue yes no"
+COLOURS = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220)}
+# LLaVA 1.5's format, which ends no answer with a stop token.
+LLAVA_TEMPLATE = (
+    "{% for m in messages %}{{ m['role'].upper() + ': ' }}"
+    "{% for part in m['content'] %}{% if part['type'] == 'image' %}{{ '<image>\\n' }}"
+    "{% else %}{{ part['text'] + ' ' }}{% endif %}{% endfor %}{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'ASSISTANT:' }}{% endif %}"
+)
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ '<s>' + m['role'] + '\\n' + m['content'] + '</s>\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<s>assistant\\n' }}{% endif %}"
+)
+
+
+def _tokenizer(**options):
+    import tokenizers
+    import transformers
+
+    byte_level = tokenizers.pre_tokenizers.ByteLevel
+    model = tokenizers.Tokenizer(tokenizers.models.BPE())
+    model.pre_tokenizer = byte_level(add_prefix_space=False)
+    model.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=400,
+        special_tokens=["<s>", "</s>", "<pad>", "<image>"],
+        initial_alphabet=byte_level.alphabet(),
+        show_progress=False,
+    )
+    model.train_from_iterator([f" {WORDS} USER: ASSISTANT: user assistant", "USER"], trainer)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=model, bos_token="<s>", eos_token="</s>", pad_token="<pad>", **options
+    )
+
+
+def _text_config(tokenizer, kind="LlamaConfig", **options):
+    import transformers
+
+    return getattr(transformers, kind)(
+        vocab_size=len(tokenizer),
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        max_position_embeddings=512,
+        initializer_range=0.2,
+        bos_token_id=0,
+        eos_token_id=1,
+        pad_token_id=2,
+        **options,
+    )
+
+
+def save_llava(folder):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    tokenizer = _tokenizer()
+    vision = transformers.CLIPVisionConfig(
+        hidden_size=16,
+        intermediate_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        image_size=16,
+        patch_size=8,
+    )
+    config = transformers.LlavaConfig(
+        vision_config=vision,
+        text_config=_text_config(tokenizer),
+        image_token_index=3,
+        image_seq_length=4,
+    )
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    transformers.LlavaProcessor(
+        transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16),
+        tokenizer,
+        patch_size=8,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        chat_template=LLAVA_TEMPLATE,
+    ).save_pretrained(folder)
+    return folder
+
+
+def save_chat_model(folder, kind="LlamaConfig", **options):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    tokenizer = _tokenizer(chat_template=CHAT_TEMPLATE)
+    config = _text_config(tokenizer, kind, **options)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_vit(folder):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.ViTConfig(
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=3,
+        num_attention_heads=2,
+        image_size=16,
+        patch_size=8,
+        initializer_range=0.1,
+    )
+    transformers.ViTModel(config, add_pooling_layer=False).save_pretrained(folder)
+    transformers.ViTImageProcessorPil(size={"height": 16, "width": 16}).save_pretrained(folder)
+    return folder
+
+
+def picture(colour, seed):
+    noise = random.Random(f"{colour}{seed}")
+    pixels = [channel + noise.randint(-25, 25) for _ in range(256) for channel in COLOURS[colour]]
+    return Image.frombytes("RGB", (16, 16), bytes(pixels))
+
+
+def write_domain(folder, question, answers, *, images=True, train=24, test=9, first=0):
+    """Row i shows colour i mod 3, or names it if there is no image, and answers with its word."""
+    (folder / "images").mkdir(parents=True)
+    for split, numbers in (("train", range(train)), ("test", range(train, train + test))):
+        rows = []
+        for number in (first + n for n in numbers):
+            colour = list(COLOURS)[number % 3]
+            row = {"id": f"{folder.name}-{number}", "answer": answers[number % 3]}
+            if images is True or (images == "some" and number % 2):
+                picture(colour, f"{folder.name}{number}").save(folder / f"images/{number}.png")
+                row |= {"question": question, "image": f"images/{number}.png"}
+            else:
+                row["question"] = f"{question} {number} {colour}"
+            rows.append(json.dumps(row))
+        if rows:
+            (folder / f"{split}.jsonl").write_text("\n".join(rows) + "\n")
+    return folder
