@@ -23,7 +23,18 @@ from cfr_ray.errors import (  # noqa: E402
     StorageError,
     TrainingError,
 )
-from cfr_ray.results import Answer, Check, Evaluation, Predictions, Released, Status  # noqa: E402
+from cfr_ray.results import (  # noqa: E402
+    Answer,
+    Check,
+    Collected,
+    Evaluation,
+    Exported,
+    Forgotten,
+    Predictions,
+    Released,
+    Releases,
+    Status,
+)
 from cfr_ray.settings import Settings  # noqa: E402
 
 if _TYPE_CHECKING:
@@ -34,12 +45,16 @@ __all__ = [
     "Answer",
     "CfrError",
     "Check",
+    "Collected",
     "DataError",
     "Evaluation",
+    "Exported",
+    "Forgotten",
     "InputError",
     "NotFoundError",
     "Predictions",
     "Released",
+    "Releases",
     "Settings",
     "SettingsError",
     "Status",

@@ -8,6 +8,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -25,9 +26,13 @@ from cfr_ray.registry.home import Home
 from cfr_ray.results import (
     Answer,
     Check,
+    Collected,
     Evaluation,
+    Exported,
+    Forgotten,
     Predictions,
     Released,
+    Releases,
     SampleSummary,
     Status,
     answer_of,
@@ -37,6 +42,7 @@ from cfr_ray.settings import Settings
 if TYPE_CHECKING:
     from cfr_ray.engine import Engine
     from cfr_ray.registry.manifest import Release
+    from cfr_ray.registry.releases import ReleaseReader
     from cfr_ray.registry.review import Verdict
     from cfr_ray.registry.store import Registry
 
@@ -124,7 +130,7 @@ class Agent:
 
         choices, chosen = Choices.of(None, overrides), self._release(release)
         return predict(
-            self._registry,
+            self._home,
             chosen.with_settings(choices),
             Location.of(data),
             Location.of(out),
@@ -132,6 +138,19 @@ class Agent:
             expert=expert,
             route_only=route_only,
         )
+
+    def serve(
+        self,
+        host: str = "127.0.0.1",
+        port: int = 8000,
+        *,
+        release: int | str = "champion",
+        overrides: Mapping[str, Any] | None = None,
+    ) -> AbstractContextManager[str]:
+        """Run the endpoint within a `with` block, which receives its URL. Port 0 is any free one."""
+        from cfr_ray.serving.server import running
+
+        return running(self._home, self.name, str(release), dict(overrides or {}), host, port)
 
     def evaluate(self, *, release: int | str = "champion") -> Evaluation:
         """The metric matrix, as measured when each release was made."""
@@ -142,6 +161,70 @@ class Agent:
     def status(self, *, release: int | str = "champion") -> Status:
         """What the agent knows."""
         return self._status(self._release(release))
+
+    def releases(self) -> Releases:
+        """Every release, oldest first."""
+        from cfr_ray.registry.history import summaries
+
+        return Releases(releases=summaries(self._existing()))
+
+    def promote(self, release: int | str) -> Status:
+        """Make a release the champion."""
+        from cfr_ray.registry.history import promote
+
+        with self._existing().lock():
+            return self._status(promote(self._registry, release))
+
+    def rollback(self) -> Status:
+        """Discard a waiting challenger or, if there is none, go back one release."""
+        from cfr_ray.registry.history import rollback
+
+        with self._existing().lock():
+            return self._status(rollback(self._registry))
+
+    def forget(self, name: str, *, purge: bool = False) -> Forgotten:
+        """Release the agent without a domain. `purge` also deletes it from every release."""
+        from cfr_ray.pipeline import purge as purging
+        from cfr_ray.pipeline.revise import forget
+        from cfr_ray.registry.review import Verdict
+
+        registry = self._existing()
+        if not purge:
+            return Forgotten(**dict(self._released(*forget(registry, name, self._progress))))
+        head, report = purging.purge(registry, check_name(name, "domain"), self._progress)
+        served = registry.aliases().get("champion") == head.number
+        verdict = Verdict(served, f"{name} is purged")
+        return Forgotten(**dict(self._released(head, verdict)), purge=report)
+
+    def reroute(self, overrides: Mapping[str, Any] | None = None) -> Released:
+        """Release the same experts under other `router.*` settings. No backbone is loaded."""
+        from cfr_ray.pipeline.revise import reroute
+
+        choices = Choices.of(None, overrides)
+        return self._released(*reroute(self._existing(), choices, self._progress))
+
+    def export(self, folder: StrPath, *, release: int | str = "champion") -> Exported:
+        """Write a release as plain folders. As a `home`, they can ask, predict and serve."""
+        from cfr_ray.registry.export import write_export
+
+        chosen, target = self._release(release), Path(folder).expanduser().resolve()
+        write_export(chosen, self.name, target)
+        return Exported(**dict(self._status(chosen)), folder=str(target))
+
+    def gc(self, keep: int) -> Collected:
+        """Delete what neither the newest `keep` releases nor one with an alias needs."""
+        from cfr_ray.registry.history import collect
+
+        if keep < 0:
+            raise InputError("keep must not be negative.")
+        with self._existing().lock():
+            return collect(self._registry, keep)
+
+    def ui(self, port: int = 5000) -> AbstractContextManager[str]:
+        """Run MLflow's pages within a `with` block, which receives their URL."""
+        from cfr_ray.registry.ui import mlflow_ui
+
+        return mlflow_ui(self._existing(), port)
 
     def check(
         self,
@@ -163,7 +246,7 @@ class Agent:
         except DataError as error:
             return Check(rows=0, test_rows=0, problems=[str(error)], warnings=[])
         with self._progress.stage("Checking") as advance:
-            checker = Checker(settings.data, advance=advance)
+            checker = Checker(settings.reading, advance=advance)
             train, test = checker.domain(files)
         summaries = (
             SampleSummary(question=s.question, answer=s.answers[0], images=len(s.images))
@@ -183,13 +266,24 @@ class Agent:
 
         return Registry(self._home, self.name)
 
+    @cached_property
+    def _reader(self) -> ReleaseReader:
+        from cfr_ray.registry.releases import open_reader
+
+        return open_reader(self._home, self.name)
+
+    def _existing(self) -> Registry:
+        """Refuse an agent that is not there, before a lock creates its home."""
+        self._registry.number("challenger")
+        return self._registry
+
     def _release(self, reference: int | str) -> Release:
-        return self._registry.release(reference)
+        return self._reader.release(reference)
 
     def _status(self, release: Release) -> Status:
         from cfr_ray.registry.summaries import status_of
 
-        return status_of(self.name, release, self._registry.aliases())
+        return status_of(self.name, release, self._reader.aliases())
 
     def _released(self, release: Release, verdict: Verdict, **more: Any) -> Released:
         from cfr_ray.registry.summaries import evaluation_of

@@ -7,6 +7,7 @@ import secrets
 import shutil
 import sys
 import tempfile
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ import ray
 from ray._private import ray_constants
 
 from cfr_ray.errors import CfrError, SettingsError
+from cfr_ray.process import is_verbose
 from cfr_ray.settings import Settings
 
 _TOKEN = secrets.token_hex(32)  # Ray keeps the first token that a process sees.
@@ -32,19 +34,21 @@ def is_remote() -> bool:
 
 
 @contextmanager
-def ray_session() -> Iterator[None]:
+def ray_session(*, worker_logs: bool = False) -> Iterator[None]:
     """Use the Ray that this process has, else the one at RAY_ADDRESS, else a private one."""
-    verbose = logging.getLogger("cfr_ray").isEnabledFor(logging.DEBUG)
+    verbose = is_verbose()
+    if not verbose:
+        warnings.filterwarnings("ignore", module=r"ray\.|cfr_ray\.pipeline")
     if ray.is_initialized():
         yield
         return
     level = logging.INFO if verbose else logging.CRITICAL
     if not is_remote():
-        with _private_ray(verbose, level):
+        with _private_ray(verbose or worker_logs, level):
             yield
         return
     try:
-        ray.init(log_to_driver=verbose, logging_level=level)
+        ray.init(log_to_driver=verbose or worker_logs, logging_level=level)
     except (ConnectionError, ray.exceptions.RayError) as error:
         raise CfrError(f"Cannot join the Ray cluster at RAY_ADDRESS: {error}") from error
     try:
@@ -74,6 +78,7 @@ def private_environment() -> Iterator[dict[str, str]]:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
             "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN),
+            "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
             "GLOO_SOCKET_IFNAME": _LOOPBACK,
             "NCCL_SOCKET_IFNAME": _LOOPBACK,
         }
@@ -82,7 +87,7 @@ def private_environment() -> Iterator[dict[str, str]]:
 
 
 @contextmanager
-def _private_ray(verbose: bool, level: int) -> Iterator[None]:
+def _private_ray(worker_logs: bool, level: int) -> Iterator[None]:
     clustered = ray_constants.ENABLE_RAY_CLUSTER
     with private_environment() as variables:
         ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its variable when it was imported.
@@ -95,7 +100,7 @@ def _private_ray(verbose: bool, level: int) -> Iterator[None]:
                     resources={_PRIVATE: 1},
                     object_store_memory=2**31 if sys.platform == "darwin" else None,
                     include_dashboard=False,
-                    log_to_driver=verbose,
+                    log_to_driver=worker_logs,
                     logging_level=level,
                 )
             yield

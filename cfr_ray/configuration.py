@@ -13,14 +13,16 @@ import yaml
 from pydantic import ValidationError
 
 from cfr_ray.errors import SettingsError
-from cfr_ray.settings import Settings
+from cfr_ray.settings import RouterSettings, Settings
 
 Config = str | os.PathLike[str] | Settings | None
 """A preset's name, a YAML file, or settings of which only the fields given count."""
 
 _PRESETS = resources.files("cfr_ray") / "presets"
 _ONE_CALL = ("train.", "data.")
-_FIXED = ("method", "backbone.")
+_FIXED = ("method", "backbone.", "lear.isolate", "lear.blocks", "lear.width", "lear.pooling")
+_DEFAULT_PRESETS = {"cf-router": ("cpu", "gpu"), "lear": ("cpu-lear", "lear-vit")}
+_ANY_METHOD = Settings(router=RouterSettings(reject_rate=0))
 _MAX_CONFIG_BYTES = 2**20
 
 
@@ -46,18 +48,20 @@ class Choices:
     @classmethod
     def of(cls, config: Config = None, overrides: Mapping[str, Any] | None = None) -> "Choices":
         choices = cls(_read(config), dict(flatten(overrides or {})))
-        _apply(Settings(), choices.config | choices.overrides)
+        _apply(_ANY_METHOD, choices.config | choices.overrides)
         return choices
 
     def for_new_agent(self, has_gpu: Callable[[], bool]) -> Settings:
         """The defaults that a first `learn` leaves with the agent."""
         values = dict(self.config)
         if "preset" not in values:
-            values = _read("gpu" if has_gpu() else "cpu") | _own_size(values)
+            method = _apply(_ANY_METHOD, values | self.overrides).method
+            preset = _read(_DEFAULT_PRESETS[method][has_gpu()])
+            values = preset | _own_size(values, preset)
         lasting = {k: v for k, v in self.overrides.items() if not k.startswith(_ONE_CALL)}
-        if lasting.get("backbone.model", values["backbone.model"]) != values["backbone.model"]:
-            lasting = _own_size(lasting)
-        return _apply(Settings(), values | lasting)
+        if lasting.get("method", values["method"]) != values["method"] and "preset" in self.config:
+            raise SettingsError(f"method: preset {values['preset']} is for {values['method']}.")
+        return _apply(Settings(), values | _own_size(lasting, values))
 
     def resolve(self, defaults: Settings, *, new: bool = False) -> tuple[Settings, Settings]:
         """Return the settings of this call, and the agent's defaults after it."""
@@ -70,16 +74,16 @@ class Choices:
         return _apply(defaults, free), _apply(defaults, lasting)
 
 
-def _own_size(values: dict[str, Any]) -> dict[str, Any]:
+def _own_size(values: dict[str, Any], preset: dict[str, Any]) -> dict[str, Any]:
     """A preset's image size and revision are its own model's, so another model drops them."""
-    if "backbone.model" not in values:
+    if values.get("backbone.model", preset["backbone.model"]) == preset["backbone.model"]:
         return values
     return {"backbone.image_size": None, "backbone.revision": None} | values
 
 
 def _refuse_changes(defaults: Settings, asked: dict[str, Any]) -> None:
     fixed = dict(flatten(defaults.model_dump()))
-    wanted = dict(flatten(_apply(defaults, asked).model_dump()))
+    wanted = dict(flatten(_apply(_ANY_METHOD, asked).model_dump()))
     if Path(wanted["backbone.model"]).expanduser().is_dir():
         wanted["backbone.model"] = str(Path(wanted["backbone.model"]).expanduser().resolve())
     for key in asked:
@@ -123,7 +127,8 @@ def _read(config: Config) -> dict[str, Any]:
         return values
     if values["preset"] not in preset_names():
         raise SettingsError(f"{name}: preset must be one of {', '.join(preset_names())}.")
-    return _read(values["preset"]) | _own_size(values)
+    preset = _read(values["preset"])
+    return preset | _own_size(values, preset)
 
 
 def _apply(settings: Settings, values: Mapping[str, Any]) -> Settings:
@@ -147,6 +152,8 @@ def _apply(settings: Settings, values: Mapping[str, Any]) -> Settings:
     except ValidationError as error:
         lines = [
             f"{'.'.join(map(str, each['loc']))}: {each['msg']}, not {each['input']!r:.80}."
+            if each["loc"]
+            else f"{each['msg'].removeprefix('Value error, ')}."
             for each in error.errors()
         ]
         raise SettingsError("\n".join(lines)) from None

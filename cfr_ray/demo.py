@@ -53,7 +53,9 @@ def write_demo_data(root: Path) -> list[Path]:
     for name, (question, examples) in _DOMAINS.items():
         (root / name / "images").mkdir(parents=True, exist_ok=True)
         rows = []
-        for number, (image, answer) in zip(range(_TRAIN_ROWS + _TEST_ROWS), examples(), strict=False):
+        for number, (image, answer) in zip(
+            range(_TRAIN_ROWS + _TEST_ROWS), examples(), strict=False
+        ):
             image.save(root / name / f"images/{number}.png")
             row = {"image": f"images/{number}.png", "question": question, "answer": answer}
             rows.append(json.dumps(row) + "\n")

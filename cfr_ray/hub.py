@@ -1,6 +1,5 @@
 """Finding, pinning and loading a pretrained model."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +7,7 @@ import huggingface_hub
 import transformers
 
 from cfr_ray.errors import SettingsError
+from cfr_ray.process import is_verbose
 from cfr_ray.settings import BackboneSettings
 
 
@@ -30,7 +30,7 @@ def pin(backbone: BackboneSettings) -> BackboneSettings:
 
 def pretrained(loader: Any, backbone: BackboneSettings, **options: Any) -> Any:
     """Call `loader.from_pretrained`, never running code from the model's repository."""
-    if not logging.getLogger("cfr_ray").isEnabledFor(logging.DEBUG):
+    if not is_verbose():
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
     try:

@@ -69,15 +69,23 @@ class Generation:
     finish_reason: str | None = None
 
 
+class RowReader(Protocol):
+    def __len__(self) -> int: ...
+    def read(self, position: int) -> Encoded: ...
+
+
 @dataclass(frozen=True)
 class Lesson:
     """What is known of a domain when its expert starts to train."""
 
+    rows: RowReader = field(repr=False)
     has_images: bool
     labels: tuple[str, ...] = ()
     """The distinct answers, for a method that classifies."""
     start: Weights | None = None
-    """An expert to start from."""
+    """The domain's old expert, when it is extended."""
+    nearest: Weights | None = None
+    """The expert of the most similar domain. This and the rest are for a sequential method."""
     shared: Weights | None = None
     earlier: tuple[Weights, ...] = ()
 
@@ -132,7 +140,10 @@ class Method(Protocol):
     def trainee(self, lesson: Lesson, device: torch.device, dtype: torch.dtype) -> Trainee: ...
 
 
-_METHODS = {"cf-router": ("cfr_ray.vlm.method", "CfRouter")}
+_METHODS = {
+    "cf-router": ("cfr_ray.vlm.method", "CfRouter"),
+    "lear": ("cfr_ray.lear.method", "Lear"),
+}
 
 
 def load_method(settings: Settings) -> Method:

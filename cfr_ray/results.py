@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from datetime import datetime
 from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, ConfigDict
@@ -12,6 +13,10 @@ if TYPE_CHECKING:
 
 class Result(BaseModel):
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+
+class Done(Result):
+    message: str
 
 
 class Answer(Result):
@@ -86,6 +91,40 @@ class Released(Status):
     learned: list[str] = []
     """The domains that this call trained. It skips those that it already knew."""
     warnings: list[str] = []
+
+
+class Purge(Result):
+    ended: list[int]
+    """The releases that held the domain. They can no longer be read or promoted."""
+    not_reached: list[str]
+
+
+class Forgotten(Released):
+    purge: Purge | None = None
+
+
+class Collected(Result):
+    ended: list[int]
+    artifacts_deleted: int
+    not_reached: list[str]
+
+
+class ReleaseSummary(Result):
+    release: int
+    created: datetime
+    change: str | None
+    review: str | None
+    aliases: list[str]
+    ended: str | None
+    """Why it can no longer be read, if so."""
+
+
+class Releases(Result):
+    releases: list[ReleaseSummary]
+
+
+class Exported(Status):
+    folder: str
 
 
 class SampleSummary(Result):

@@ -3,7 +3,15 @@
 import io
 from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 DType = Literal["auto", "float32", "bfloat16"]
 
@@ -42,6 +50,31 @@ class ExpertSettings(Section):
     """LoRA dropout."""
     projector: bool = True
     """Give the expert its own copy of the projector, where the domain has images."""
+
+
+class LearSettings(Section):
+    isolate: bool = False
+    """Keep each domain's trained blocks with its expert: more storage, and no drift."""
+    blocks: PositiveInt = 3
+    """How many of each branch's last blocks train."""
+    width: PositiveInt = 500
+    """Output size of the expert's feature transform."""
+    pooling: Literal["class", "class+mean"] = "class+mean"
+    """The class token alone, or joined with the mean of the patches."""
+    probe_start: bool = True
+    """Start a new classifier from a linear probe, and not at random."""
+    probe_decay: PositiveFloat = 0.01
+    """The probe's L2 penalty."""
+    smoothing: float = Field(0.1, ge=0, lt=1)
+    """Label smoothing."""
+    backbone_learning_rate: PositiveFloat = 5e-5
+    """The branches' peak rate. The expert's is train.learning_rate."""
+    mi_weight: float = Field(1.0, ge=0)
+    """Weight of MIBPA: old experts predict alike under the new and the frozen global branch."""
+    kl_weight: float = Field(0.01, ge=0)
+    """Weight of KLDBFA: the local features keep their distribution."""
+    hsic_weight: float = Field(1.0, ge=0)
+    """Weight of HSICBCO: the two branches stay independent."""
 
 
 class TrainSettings(Section):
@@ -91,10 +124,22 @@ class EncodeSettings(Section):
 
 
 class RouterSettings(Section):
-    kind: Literal["ridge"] = "ridge"
-    """How the router is solved from the moments."""
+    kind: Literal["gaussian", "ridge"] = "gaussian"
+    """A Gaussian per domain, or the CF-Router paper's ridge regression."""
     ridge: PositiveFloat = 0.1
-    """The λ of W = (G + λI)⁻¹P."""
+    """Ridge: the λ of W = (G + λI)⁻¹P."""
+    view: Literal["prompt", "text", "image"] = "prompt"
+    """Ridge: the view that it reads. The paper's is `prompt`."""
+    shrinkage: PositiveFloat = 0.5
+    """Gaussian: the share of the mean variance that is added in every direction."""
+    own_share: float = Field(0.3, ge=0)
+    """Gaussian: the weight of a domain's own covariance beside the pooled one."""
+    small_domain_bonus: float = Field(3.0, ge=0)
+    """Gaussian: a domain's cost falls by this, divided by its rows."""
+    reject_rate: float = Field(0.005, ge=0, le=0.5)
+    """The share of a domain's own rows that may be turned away as unfamiliar. 0 turns none away."""
+    blend: float = Field(0.0, ge=0, le=1)
+    """Mix the top two experts when their scores are closer than this. 0 never mixes."""
 
 
 class GenerateSettings(Section):
@@ -135,6 +180,23 @@ class ReviewSettings(Section):
     """The points of accuracy that an earlier domain may lose against the champion."""
 
 
+class ServeSettings(Section):
+    min_replicas: PositiveInt = 1
+    """Replicas when there is no load."""
+    max_replicas: PositiveInt | None = None
+    """Replicas at most. Null is one per GPU, or one per eight CPUs, that the cluster has now."""
+    max_requests: PositiveInt = 256
+    """Requests in progress or waiting. One more gets a 429."""
+    upscale_seconds: float = Field(10, ge=0)
+    """How long the batches must be full before a replica is added."""
+    downscale_seconds: float = Field(300, ge=0)
+    """How long a replica must be spare before it is removed."""
+    poll_seconds: PositiveFloat = 2
+    """Time between looks at the alias."""
+    allow_no_key: bool = False
+    """Answer beyond loopback without CFR_API_KEY."""
+
+
 class ClusterSettings(Section):
     gpus_per_worker: float | None = Field(None, ge=0, le=1)
     """GPU share of each encoder, trainer and replica. Null is 1 if the cluster has a GPU now."""
@@ -148,15 +210,30 @@ class CacheSettings(Section):
 class Settings(Section):
     """All that decides how an agent learns and answers."""
 
-    method: Literal["cf-router"] = "cf-router"
+    method: Literal["cf-router", "lear"] = "cf-router"
     """The continual-learning method."""
     backbone: BackboneSettings = BackboneSettings()
     expert: ExpertSettings = ExpertSettings()
+    lear: LearSettings = LearSettings()
     train: TrainSettings = TrainSettings()
     encode: EncodeSettings = EncodeSettings()
     router: RouterSettings = RouterSettings()
     generate: GenerateSettings = GenerateSettings()
     data: DataSettings = DataSettings()
     review: ReviewSettings = ReviewSettings()
+    serve: ServeSettings = ServeSettings()
     cluster: ClusterSettings = ClusterSettings()
     cache: CacheSettings = CacheSettings()
+
+    @model_validator(mode="after")
+    def _classifier_always_picks_one(self) -> "Settings":
+        if self.method == "lear" and (self.router.reject_rate or self.router.blend):
+            raise ValueError("LEAR needs router.reject_rate and router.blend at 0")
+        return self
+
+    @property
+    def reading(self) -> DataSettings:
+        """The data settings as the readers apply them. An image to classify needs no question."""
+        if self.method == "lear" and self.data.question is None:
+            return self.data.model_copy(update={"question": ""})
+        return self.data

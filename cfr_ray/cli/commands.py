@@ -1,9 +1,10 @@
 """Each command, as a call on the agent."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option, Typer
+from typer import Argument, Option, Typer, launch
 
 from cfr_ray.agent import Agent
 from cfr_ray.cli.options import (
@@ -14,7 +15,8 @@ from cfr_ray.cli.options import (
     command,
     overrides,
 )
-from cfr_ray.results import Result
+from cfr_ray.process import wait_for_stop
+from cfr_ray.results import Done, Result
 
 app = Typer(
     help="Teach one frozen model new domains, one at a time, without forgetting.",
@@ -28,9 +30,9 @@ app = Typer(
 @command(app, agent="demo")
 def demo(
     agent: Agent,
-    data: Annotated[
-        Path, Option(metavar="DIR", help="Where to write the demo's data.")
-    ] = Path("cfr-demo-data"),
+    data: Annotated[Path, Option(metavar="DIR", help="Where to write the demo's data.")] = Path(
+        "cfr-demo-data"
+    ),
 ) -> Result:
     """Learn two image domains with a real model, and see the first stay intact."""
     from cfr_ray.demo import run_demo
@@ -100,6 +102,26 @@ def predict(
 
 
 @command(app)
+def serve(
+    agent: Agent,
+    host: Annotated[str, Option(help="Any but loopback needs CFR_API_KEY.")] = "127.0.0.1",
+    port: int = 8000,
+    allow_no_key: Annotated[
+        bool, Option("--allow-no-key", help="Answer beyond loopback without a key.")
+    ] = False,
+    release: ReleaseOption = "champion",
+    assignments: SetOption = None,
+) -> Result:
+    """Serve an OpenAI-compatible endpoint that follows the champion."""
+    changed = overrides(assignments) | ({"serve.allow_no_key": "true"} if allow_no_key else {})
+    print("Starting the server…", file=sys.stderr)
+    with agent.serve(host, port, release=release, overrides=changed) as url:
+        print(f"Serving {agent.name}. Page: {url}/  API: {url}/v1  Stop: Ctrl-C", file=sys.stderr)
+        wait_for_stop()
+    return Done(message="The server has stopped.")
+
+
+@command(app)
 def evaluate(agent: Agent, release: ReleaseOption = "champion") -> Result:
     """Show each domain's accuracy after each stage, and the routing."""
     return agent.evaluate(release=release)
@@ -121,3 +143,69 @@ def check(
 ) -> Result:
     """Read and check data, with no model loaded."""
     return agent.check(data, config=config, overrides=overrides(assignments), samples=samples)
+
+
+@command(app)
+def releases(agent: Agent) -> Result:
+    """List the releases."""
+    return agent.releases()
+
+
+@command(app)
+def promote(agent: Agent, release: Annotated[str, Argument(metavar="N")]) -> Result:
+    """Make a release the champion, which is what is served."""
+    return agent.promote(release)
+
+
+@command(app)
+def rollback(agent: Agent) -> Result:
+    """Discard a waiting challenger or, if there is none, go back one release."""
+    return agent.rollback()
+
+
+@command(app)
+def forget(
+    agent: Agent,
+    name: str,
+    purge: Annotated[
+        bool, Option("--purge", help="Also delete it, ending every release that holds it.")
+    ] = False,
+) -> Result:
+    """Release the agent as if it had never learned a domain."""
+    return agent.forget(name, purge=purge)
+
+
+@command(app)
+def reroute(agent: Agent, assignments: SetOption = None) -> Result:
+    """Solve the router again under other settings, from the stored moments."""
+    return agent.reroute(overrides(assignments))
+
+
+@command(app)
+def export(
+    agent: Agent,
+    folder: Annotated[str, Argument(metavar="DIR")],
+    release: ReleaseOption = "champion",
+) -> Result:
+    """Write a release as plain PEFT folders, the router and a manifest."""
+    return agent.export(folder, release=release)
+
+
+@command(app)
+def gc(
+    agent: Agent,
+    keep: Annotated[int, Option(metavar="N", help="How many of the newest releases to keep.")],
+) -> Result:
+    """Delete old releases, and the artifacts that only they need."""
+    return agent.gc(keep)
+
+
+@command(app)
+def ui(agent: Agent, port: int = 5000) -> Result:
+    """Open MLflow's pages, to review releases."""
+    with agent.ui(port) as url:
+        print(f"MLflow: {url}  Stop: Ctrl-C", file=sys.stderr)
+        if sys.stderr.isatty():
+            launch(url)
+        wait_for_stop()
+    return Done(message="Stopped.")

@@ -8,7 +8,21 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from cfr_ray.results import Answer, Check, Demo, Evaluation, Predictions, Released, Result, Status
+from cfr_ray.results import (
+    Answer,
+    Check,
+    Collected,
+    Demo,
+    Done,
+    Evaluation,
+    Exported,
+    Forgotten,
+    Predictions,
+    Released,
+    Releases,
+    Result,
+    Status,
+)
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
@@ -43,6 +57,11 @@ def _cell(value: object) -> str:
 @singledispatch
 def show(result: Result) -> None:
     raise NotImplementedError(type(result))
+
+
+@show.register
+def _done(result: Done) -> None:
+    say(result.message)
 
 
 @show.register
@@ -121,3 +140,38 @@ def _demo(result: Demo) -> None:
         ([d.name, d.accuracy_before, d.accuracy_learned, d.accuracy_now] for d in result.demo),
     )
     say("\n  ".join(["Try next:", *result.try_next]))
+
+
+@show.register
+def _forgotten(result: Forgotten) -> None:
+    _released(result)
+    if result.purge:
+        _deleted(result.purge.ended, result.purge.not_reached)
+
+
+@show.register
+def _collected(result: Collected) -> None:
+    say(f"Artifacts deleted: {result.artifacts_deleted}.")
+    _deleted(result.ended, result.not_reached)
+
+
+def _deleted(ended: list[int], not_reached: list[str]) -> None:
+    say(f"Releases ended: {', '.join(map(str, ended)) or 'none'}.")
+    if not_reached:
+        say("\n  ".join(["Not deleted:", *not_reached]))
+
+
+@show.register
+def _releases(result: Releases) -> None:
+    rows = (
+        [r.release, f"{r.created:%Y-%m-%d %H:%M}", ", ".join(r.aliases), r.change, r.review]
+        if r.ended is None
+        else [r.release, f"{r.created:%Y-%m-%d %H:%M}", "", None, f"Ended: {r.ended}"]
+        for r in result.releases
+    )
+    table(["Release", "Made (UTC)", "Aliases", "Change", "Review"], rows, left=5)
+
+
+@show.register
+def _exported(result: Exported) -> None:
+    say(f"Wrote release {result.release} to {result.folder}. Use it as --home, or in plain PEFT.")

@@ -16,10 +16,12 @@ import typer
 from cfr_ray.cli import display
 from cfr_ray.cli.commands import app
 from cfr_ray.errors import CfrError, InputError
+from cfr_ray.process import collect_garbage_rarely
 from cfr_ray.results import Check, Result
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    collect_garbage_rarely()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.exit(run(sys.argv[1:] if arguments is None else arguments))
 
@@ -29,6 +31,8 @@ def run(arguments: Sequence[str]) -> int:
     flags = arguments[: arguments.index("--")] if "--" in arguments else arguments
     as_json, verbose = "--json" in flags, "--verbose" in flags
     logging.getLogger("cfr_ray").setLevel(logging.DEBUG if verbose else logging.WARNING)
+    if not verbose:  # Ray's core has a log of its own.
+        os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     try:
         with (
             warnings.catch_warnings(action="default" if verbose else "ignore"),

@@ -67,7 +67,11 @@ def no_answer(fields: Mapping[str, Any], columns: Columns) -> DataError:
 def _lacking(role: str, row: Mapping[str, Any], fields: Mapping[str, Any]) -> str:
     if role in row:
         return "it is empty"
-    other = ", or give one with --set data.question=TEXT" if role == "question" else ""
+    other = (
+        ", give one with --set data.question=TEXT, or classify with --config cpu-lear"
+        if role == "question"
+        else ""
+    )
     return (
         f"the row has {', '.join(map(repr, list(fields)[:12])) or 'no keys'}. "
         f"Name the column with --set data.columns.{role}=NAME{other}"

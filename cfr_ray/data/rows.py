@@ -98,6 +98,10 @@ class Rows:
         return self._column(self.spool.answers)
 
     @property
+    def subjects(self) -> np.ndarray:
+        return self._column(self.spool.subjects)
+
+    @property
     def has_images(self) -> bool:
         return bool(self._column(self.spool.image_counts).any())
 
@@ -112,7 +116,7 @@ class Rows:
 
     def hold_out(self, share: float) -> tuple["Rows", "Rows"]:
         """Split off about this share. Rows of one image, or of one prompt, stay together."""
-        subjects = self._column(self.spool.subjects).tolist()
+        subjects = self.subjects.tolist()
         groups = np.array([self.spool.group(subject) for subject in subjects], np.uint64)
         keys, sizes = np.unique(groups, return_counts=True)  # Hashes sort in no meaningful order.
         count = int(np.abs(sizes.cumsum() - share * len(self)).argmin()) + 1
@@ -121,7 +125,7 @@ class Rows:
 
     def shards(self) -> Iterator[Shard]:
         """Cut into shards by content alone, with the rows of one image in one shard."""
-        subjects = self._column(self.spool.subjects)
+        subjects = self.subjects
         _, first, inverse = np.unique(subjects, return_index=True, return_inverse=True)
         shard: Shard = []
         pictures: dict[Picture, Picture] = {}

@@ -16,7 +16,7 @@ from cfr_ray.settings import Settings
 
 class Cache:
     def __init__(self, home: Home, agent: str, settings: Settings) -> None:
-        self._home = home
+        self._home = home = home.writable
         root = Location.of(settings.cache.dir or home.folder / "cache")
         if settings.cache.dir:  # Others may share it, and only our own locks are known here.
             owner = f"{socket.gethostname()}:{home.folder}"

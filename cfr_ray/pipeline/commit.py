@@ -29,6 +29,8 @@ class Change:
     learned: str | None = None
     generate: bool = True
     """Load the backbone for test rows that need a new answer."""
+    aliases: tuple[str, ...] | None = None
+    """Move these, whatever the review says."""
     encoded_tests: Mapping[str, EncodedRows] = field(default_factory=dict)
     losses: Sequence[float] = ()
     skipped_rows: Mapping[str, int] = field(default_factory=dict)
@@ -38,17 +40,19 @@ def commit(
     registry: Registry, change: Change, scratch: Location, progress: Progress
 ) -> tuple[Release, Verdict]:
     """Artifacts are written first and aliases move last, so a crash leaves the old release."""
+    head = registry.aliases().get(CHALLENGER)
     manifest = _assessed(registry, change, scratch, progress)
     champion = registry.find(CHAMPION)
     verdict = review(manifest, champion)
+    if change.aliases:
+        verdict = Verdict(CHAMPION in change.aliases, "a purge does not wait for a review")
     run_id = log_run(registry, manifest, change.losses, change.skipped_rows)
     # The lock covers one machine. This catches a change from another, or from MLflow's pages.
-    if ((head := registry.head()) and head.number) != manifest.parent:
+    if registry.aliases().get(CHALLENGER) != head:
         raise StorageError("The agent was changed from elsewhere meanwhile. Run this again.")
     release = registry.publish(manifest, run_id, *describe(manifest, champion, verdict))
-    registry.point(CHALLENGER, release.number)
-    if verdict.promoted:
-        registry.point(CHAMPION, release.number)
+    for alias in change.aliases or (CHALLENGER, *[CHAMPION] * verdict.promoted):
+        registry.point(alias, release.number)
     return release, verdict
 
 

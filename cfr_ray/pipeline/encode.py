@@ -1,6 +1,7 @@
 """Stage 1: every row through the frozen backbone, and every image through it once."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +15,8 @@ from cfr_ray.pipeline.encoded_rows import ENTRY, EncodedRows, write_shard
 from cfr_ray.pipeline.pool import stream
 from cfr_ray.routing.moments import Features, stack
 from cfr_ray.settings import Settings
+
+_SAMPLED_SHARDS = 64
 
 
 @dataclass(frozen=True)
@@ -44,11 +47,20 @@ class EncodedSplit:
     def feature_files(self) -> list[Location]:
         return [self.rows.folder / f"{shard}.features" for shard in range(len(self.shards))]
 
+    def sample(self) -> tuple[list[Location], np.ndarray]:
+        """The feature files of some shards spread over the split, and their rows' positions."""
+        step = math.ceil(len(self.shards) / _SAMPLED_SHARDS)
+        return self.feature_files()[::step], np.concatenate(self.shards[::step])
+
     def features(self) -> Features:
         """Every row's features, in row order."""
-        by_shard = stack([row for file in self.feature_files() for row in cache.load(file)])
+        by_shard = read_features(self.feature_files())
         order = np.argsort(np.concatenate(self.shards))
         return {view: features[order] for view, features in by_shard.items()}
+
+
+def read_features(files: Sequence[Location]) -> Features:
+    return stack([row for file in files for row in cache.load(file)])
 
 
 def encode(

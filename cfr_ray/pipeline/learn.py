@@ -4,17 +4,18 @@ import hashlib
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from cfr_ray.cluster import Workers, has_gpu, ray_session
 from cfr_ray.configuration import Choices
 from cfr_ray.data.location import Location
 from cfr_ray.errors import InputError
 from cfr_ray.evaluation.record import Record
-from cfr_ray.method import Files, Lesson, load_method
+from cfr_ray.method import Files, load_method
 from cfr_ray.pipeline.cache import Cache
 from cfr_ray.pipeline.commit import Change, commit
 from cfr_ray.pipeline.encode import EncodedSplit, encode
+from cfr_ray.pipeline.lesson import plan_lesson
 from cfr_ray.pipeline.preflight import (
     CheckedDomain,
     Options,
@@ -111,7 +112,7 @@ class Learner:
             earlier = (
                 base.artifacts.weights(extended.moments, "moments") if base and extended else None
             )
-            moments = reduce_moments(train, earlier)
+            moments = reduce_moments(train, domain.train.subjects, earlier)
             trained = self._train(domain, train, base, extended)
             if not self.method.sequential:
                 lock.enter_context(self.registry.lock())
@@ -143,9 +144,7 @@ class Learner:
     ) -> Trained:
         if self.options.adapter:
             return Trained({"expert": self.options.adapter}, [])
-        lesson = Lesson(domain.train.has_images)
-        if base and old:
-            lesson = replace(lesson, start=base.artifacts.weights(old.expert, "the old expert"))
+        lesson = plan_lesson(self.method, domain.name, domain.train, train, base, old is not None)
         # A checkpoint fits only the very same training, down to the number of workers.
         same = repr((domain.fingerprint, self.settings.backbone, self.settings.train, lesson))
         folder = (
@@ -201,7 +200,7 @@ class Learner:
     def _store_test(self, domain: CheckedDomain, test: EncodedSplit) -> StoredTest:
         references = [list(sample.answers) for sample in domain.test]
         record = Record(test.features(), references, [{} for _ in references])
-        data = self.settings.data
+        data = self.settings.reading
         root = data.images and str(Location.of(data.images))
         return StoredTest(
             sources=tuple(

@@ -12,6 +12,7 @@ from cfr_ray.cluster import Workers
 from cfr_ray.engine import Engine
 from cfr_ray.errors import CfrError
 from cfr_ray.method import load_method
+from cfr_ray.process import collect_garbage_rarely, is_verbose
 from cfr_ray.settings import Settings
 
 Result_co = TypeVar("Result_co", covariant=True)
@@ -30,6 +31,7 @@ class EncoderActor:
 
     @cached_property
     def _engine(self) -> Engine:
+        collect_garbage_rarely()
         import torch
 
         torch.set_num_threads(self._workers.threads())
@@ -56,7 +58,7 @@ def stream(settings: Settings, work: Sequence[Work[Result_co]]) -> Iterator[tupl
     """Yield each unit's index and result as it finishes, in no set order."""
     if not work:
         return
-    verbose = logging.getLogger("cfr_ray").isEnabledFor(logging.DEBUG)
+    verbose = is_verbose()
     ray.data.DataContext.get_current().enable_progress_bars = False
     logging.getLogger("ray.data").setLevel(logging.INFO if verbose else logging.CRITICAL)
     workers = Workers.plan(settings, settings.encode.workers, "encode.workers")

@@ -19,8 +19,8 @@ from cfr_ray.method import load_method
 from cfr_ray.pipeline import cache
 from cfr_ray.pipeline.pool import stream
 from cfr_ray.progress import Progress
+from cfr_ray.registry.home import Home
 from cfr_ray.registry.manifest import Release
-from cfr_ray.registry.store import Registry
 from cfr_ray.results import Predictions, answer_of
 
 
@@ -45,7 +45,7 @@ class PredictShard:
 
 
 def predict(
-    registry: Registry,
+    home: Home,
     release: Release,
     data: Location,
     out: Location,
@@ -61,7 +61,7 @@ def predict(
     if out.is_folder() or out in [source.location for source in (*files.train, *files.test)]:
         raise InputError(f"--out {out}: give a file of its own, not a folder or the input.")
     with progress.stage("Checking") as advance:
-        checker = Checker(settings.data, load_method(settings).inspect, advance)
+        checker = Checker(settings.reading, load_method(settings).inspect, advance)
         rows = checker.rows(sources, answers=False)
     if checker.problems or not len(rows):
         raise DataError("\n".join(checker.problems.texts()) or f"{data}: has no rows.")
@@ -71,7 +71,7 @@ def predict(
             out.delete_file()
     except OSError as error:
         raise InputError(f"--out {out}: cannot be written ({error}).") from None
-    with ray_session(), cache.Cache(registry.home, registry.agent, settings).scratch() as scratch:
+    with ray_session(), cache.Cache(home, "", settings).scratch() as scratch:
         experts = _answer(
             release, rows, out, scratch, progress, expert=expert, route_only=route_only
         )

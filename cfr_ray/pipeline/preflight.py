@@ -91,7 +91,7 @@ def check_domains(
     domains, warnings, refusals = [], [], []
     for name, files in located.items():
         with progress.stage(f"{name}: checking") as advance:
-            checker = Checker(settings.data, method.inspect, advance)
+            checker = Checker(settings.reading, method.inspect, advance)
             train, test = checker.domain(files)
         try:
             checker.insist(skip_bad_rows=options.skip_bad_rows)
@@ -131,7 +131,7 @@ def refuse_conflict(domain: CheckedDomain, base: Release | None, options: Option
 def _fingerprint(train: Rows, settings: Settings, options: Options) -> str:
     # Defaults are left out, so that a setting added later changes no stored fingerprint.
     recipe: object = settings.model_dump(
-        include={"expert", "train"}, exclude={"train": _OPERATIONAL}, exclude_defaults=True
+        include={"expert", "lear", "train"}, exclude={"train": _OPERATIONAL}, exclude_defaults=True
     )
     if options.adapter:
         recipe = checksum(options.adapter)

@@ -5,24 +5,25 @@ Moments are outputs of tasks, never effects on the actor, so a retry counts no r
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import ray
 from threadpoolctl import threadpool_limits
 
 from cfr_ray.data.location import Location
 from cfr_ray.errors import CfrError
 from cfr_ray.method import Files, Weights
-from cfr_ray.pipeline import cache
-from cfr_ray.pipeline.encode import EncodedSplit
+from cfr_ray.pipeline.encode import EncodedSplit, read_features
+from cfr_ray.routing.familiarity import distance_quantiles
 from cfr_ray.routing.moments import (
     DomainMoments,
     Moments,
     add_moments,
     dump_moments,
     load_moments,
-    stack,
 )
 from cfr_ray.routing.router import Router
 from cfr_ray.settings import RouterSettings
@@ -34,7 +35,7 @@ _GPU_SHARE = 0.01
 
 @ray.remote
 def _partial_moments(files: Sequence[Location]) -> DomainMoments:
-    features = stack([row for file in files for row in cache.load(file)])
+    features = read_features(files)
     with threadpool_limits(1):
         return {view: Moments.of(rows) for view, rows in features.items()}
 
@@ -57,25 +58,43 @@ def _read(moments: Weights) -> DomainMoments:
 class RouterActor:
     """It keeps no state, so a restart loses nothing."""
 
-    def gather(self, rows: int, earlier: Weights | None, *parts: DomainMoments) -> Files:
+    def gather(
+        self,
+        rows: int,
+        earlier: Weights | None,
+        sample: Sequence[Location],
+        subjects: np.ndarray,
+        *parts: DomainMoments,
+    ) -> Files:
         """The root of the tree: a domain's moments, added to any that it had."""
         moments = add_moments(parts)
         counted = max(view.count for view in moments.values())
         if counted != rows:
             raise CfrError(f"The moments cover {counted} rows, and the domain has {rows}.")
-        return dump_moments(add_moments([_read(earlier), moments]) if earlier else moments)
+        old = _read(earlier) if earlier else {}
+        moments = add_moments([old, moments])
+        features = read_features(sample)
+        with threadpool_limits(1):
+            for view in set(features) - {"prompt"}:
+                found = [distance_quantiles(moments[view], features[view], subjects)]
+                found += [old[view].quantiles] if view in old else []
+                if known := [each for each in found if len(each)]:  # Old rows stay welcome too.
+                    moments[view] = replace(moments[view], quantiles=np.max(known, 0))
+        return dump_moments(moments)
 
     def solve(self, domains: Mapping[str, Weights], settings: RouterSettings) -> Router:
         return _solve(domains, settings, gpu=bool(ray.get_gpu_ids()))
 
 
-def reduce_moments(split: EncodedSplit, earlier: Weights | None) -> Files:
+def reduce_moments(split: EncodedSplit, subjects: np.ndarray, earlier: Weights | None) -> Files:
     """The tree's shape follows the shard numbers, never the order in which tasks finish."""
     level = [_partial_moments.remote(b) for b in _chunks(split.feature_files(), SHARDS_PER_PARTIAL)]
     while len(level) > FAN_IN:
         level = [_sum.remote(*parts) for parts in _chunks(level, FAN_IN)]
+    sample, positions = split.sample()
     with _router_actor(gpus=0) as actor:
-        files: Files = ray.get(actor.gather.remote(len(split.rows), earlier, *level))
+        root = actor.gather.remote(len(split.rows), earlier, sample, subjects[positions], *level)
+        files: Files = ray.get(root)
     return files
 
 

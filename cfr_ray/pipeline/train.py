@@ -19,6 +19,7 @@ from cfr_ray.errors import TrainingError
 from cfr_ray.method import Files, Lesson
 from cfr_ray.pipeline import cache
 from cfr_ray.pipeline.encoded_rows import EncodedRows
+from cfr_ray.process import collect_garbage_rarely, is_verbose
 from cfr_ray.settings import Settings
 
 
@@ -67,6 +68,7 @@ class _OwnProcessGroup(BackendConfig):
 
 
 def _loop(config: dict[str, Any]) -> None:
+    collect_garbage_rarely()
     from cfr_ray.pipeline import train_loop  # The controller has no need of torch.
 
     train_loop.run(config["job"])
@@ -95,7 +97,7 @@ def train_expert(
 
 
 def _fit(job: TrainingJob) -> None:
-    verbose = logging.getLogger("cfr_ray").isEnabledFor(logging.DEBUG)
+    verbose = is_verbose()
     logging.getLogger("ray.train").setLevel(logging.INFO if verbose else logging.CRITICAL)
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
     system, path = job.folder.resolved

@@ -32,6 +32,11 @@ def artifact_root(home: Home, agent: str) -> Path:
     return home.folder / "artifacts" / agent
 
 
+def compact(home: Home) -> None:
+    """Deleted rows stay readable in the file until it is rebuilt."""
+    _query(home.database, "VACUUM")
+
+
 def _ready(home: Home) -> bool:
     return (
         home.database.exists()

@@ -10,6 +10,8 @@ from pathlib import Path
 
 from cfr_ray.errors import InputError
 
+EXPORT_FILE = "export.json"
+
 
 @dataclass(frozen=True)
 class Home:
@@ -21,10 +23,7 @@ class Home:
     def find(cls, explicit: str | os.PathLike[str] | None = None) -> "Home":
         server = os.environ.get("MLFLOW_TRACKING_URI")
         if explicit is None and server:
-            caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve()
-            return cls(
-                caches / "cfr-ray" / hashlib.sha256(server.encode()).hexdigest()[:16], server
-            )
+            return cls.of_server(server)
         given = os.fspath(explicit or os.environ.get("CFR_HOME") or "cfr-home")
         folder = Path(given).expanduser().resolve()
         if "://" in given or (folder.exists() and not folder.is_dir()):
@@ -34,9 +33,22 @@ class Home:
             )
         return cls(folder)
 
+    @classmethod
+    def of_server(cls, uri: str) -> "Home":
+        return cls(_state_folder(uri), uri)
+
     @property
     def database(self) -> Path:
         return self.folder / "mlflow.db"
+
+    @property
+    def is_export(self) -> bool:
+        return (self.folder / EXPORT_FILE).is_file() and not self.database.exists()
+
+    @property
+    def writable(self) -> "Home":
+        """Where locks and caches go. An export is never written to."""
+        return Home(_state_folder(str(self.folder))) if self.is_export else self
 
     def create(self) -> None:
         try:
@@ -59,3 +71,8 @@ class Home:
             except BlockingIOError:
                 held = False
             yield held
+
+
+def _state_folder(owner: str) -> Path:
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").resolve()
+    return caches / "cfr-ray" / hashlib.sha256(owner.encode()).hexdigest()[:16]

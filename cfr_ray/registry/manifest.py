@@ -16,7 +16,7 @@ from cfr_ray.settings import DataSettings, Settings
 
 FORMAT = 1
 MANIFEST_FILE = "manifest.json"
-_PER_CALL = ("data", "generate", "encode", "cluster", "cache")
+_PER_CALL = ("data", "generate", "encode", "serve", "cluster", "cache")
 
 
 class StoredSource(BaseModel, frozen=True):
@@ -79,6 +79,15 @@ class Manifest(BaseModel, frozen=True):
 
     def domain(self, name: str) -> Domain | None:
         return next((domain for domain in self.domains if domain.name == name), None)
+
+    def checksums(self) -> set[str]:
+        """Every artifact that the release needs."""
+        tests = [test for domain in self.domains for test in domain.tests]
+        return {
+            *filter(None, (self.router, self.shared)),
+            *(digest for domain in self.domains for digest in (domain.expert, domain.moments)),
+            *(digest for test in tests for digest in (test.features, test.answers)),
+        }
 
     def dump(self) -> Files:
         return {MANIFEST_FILE: self.model_dump_json(indent=1).encode()}

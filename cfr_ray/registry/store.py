@@ -1,17 +1,21 @@
 """One agent in MLflow: a registered model whose versions are its releases."""
 
+import json
 import logging
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any
 
+import yaml
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
-from cfr_ray.errors import NotFoundError, StorageError
+from cfr_ray.errors import InputError, NotFoundError, StorageError
+from cfr_ray.method import Files
+from cfr_ray.process import is_verbose
 from cfr_ray.registry.artifacts import Artifacts, DiskShelf, MlflowShelf, Shelf
-from cfr_ray.registry.embedded import EXPERIMENT_PREFIX, artifact_root, open_store
+from cfr_ray.registry.embedded import EXPERIMENT_PREFIX, artifact_root, compact, open_store
 from cfr_ray.registry.home import Home
 from cfr_ray.registry.manifest import Manifest, Release
 
@@ -24,8 +28,10 @@ class Registry:
     """Reading creates nothing. Whoever writes holds `lock()` and has called `create()`."""
 
     def __init__(self, home: Home, agent: str) -> None:
+        if home.is_export:
+            raise InputError(f"{home.folder} is an export, which can only answer.")
         self.home, self.agent = home, agent
-        if not logging.getLogger("cfr_ray").isEnabledFor(logging.DEBUG):
+        if not is_verbose():
             for name in ("mlflow", "alembic"):
                 logging.getLogger(name).setLevel(logging.ERROR)
 
@@ -67,12 +73,18 @@ class Registry:
         return DiskShelf(artifact_root(self.home, self.agent))
 
     @cached_property
+    def artifacts_run(self) -> str:
+        return str(self._model().tags[_ARTIFACTS_TAG])
+
+    @cached_property
     def artifacts(self) -> Artifacts:
-        return Artifacts(self.shelf, f"{self._model().tags[_ARTIFACTS_TAG]}/artifacts")
+        return Artifacts(self.shelf, f"{self.artifacts_run}/artifacts")
 
     def aliases(self) -> dict[str, int]:
         model = self._model()
-        return {alias: int(number) for alias, number in model.aliases.items()} if model else {}
+        aliases = {alias: int(number) for alias, number in model.aliases.items()} if model else {}
+        # With no challenger, the next change builds on the champion.
+        return {CHALLENGER: aliases[CHAMPION]} | aliases if CHAMPION in aliases else aliases
 
     def find(self, alias: str) -> Release | None:
         number = self.aliases().get(alias)
@@ -80,10 +92,10 @@ class Registry:
 
     def head(self) -> Release | None:
         """What the next change builds on."""
-        return self.find(CHALLENGER) or self.find(CHAMPION)
+        return self.find(CHALLENGER)
 
     def release(self, reference: int | str) -> Release:
-        number = self._number(reference)
+        number = self.number(reference)
         with self.mlflow() as client:
             version = _unless_missing(client.get_model_version, self.agent, str(number))
         if version is None or MANIFEST_TAG not in version.tags:
@@ -97,8 +109,9 @@ class Registry:
         self, manifest: Manifest, run_id: str, description: str, tags: dict[str, str]
     ) -> Release:
         """Add a model version. No alias moves."""
-        self.shelf.write(f"{run_id}/artifacts/release", manifest.dump())
         tags = {MANIFEST_TAG: self.artifacts.write(manifest.dump()), **tags}
+        model = manifest.dump() | _model_files(self.agent, tags[MANIFEST_TAG])
+        self.shelf.write(f"{run_id}/artifacts/release", model)
         with self.mlflow() as client:
             version = client.create_model_version(
                 self.agent, f"runs:/{run_id}/release", run_id, tags, description=description
@@ -111,6 +124,18 @@ class Registry:
                 client.delete_registered_model_alias(self.agent, alias)
             else:
                 client.set_registered_model_alias(self.agent, alias, str(number))
+
+    def delete_runs(self, runs: list[str]) -> bool:
+        """Return whether they are gone for good. A server only moves them to its bin."""
+        with self.mlflow() as client:
+            if self.home.server:
+                for run in runs:
+                    client.delete_run(run)
+                return not runs
+            for run in runs:
+                client._tracking_client.store._hard_delete_run(run)  # As `mlflow gc` does.
+        compact(self.home)
+        return True
 
     @cached_property
     def _client(self) -> MlflowClient:
@@ -125,9 +150,9 @@ class Registry:
             raise NotFoundError(f"The MLflow model {self.agent} is no agent. Use another --agent.")
         return model
 
-    def _number(self, reference: int | str) -> int:
+    def number(self, reference: int | str) -> int:
         aliases = self.aliases()
-        if self._model() is None or not aliases:
+        if not aliases:
             place = "MLflow" if self.home.server else self.home.folder
             raise NotFoundError(
                 f"Agent {self.agent} in {place} has learned nothing yet. Run `cfr learn DATA`, or "
@@ -148,3 +173,13 @@ def _unless_missing(get: Any, *names: str) -> Any:
         if error.error_code != "RESOURCE_DOES_NOT_EXIST":
             raise
         return None
+
+
+def _model_files(agent: str, manifest_checksum: str) -> Files:
+    """An MLflow model that points at its release, so that no weights are stored twice."""
+    flavor = {"loader_module": "cfr_ray.mlflow_model", "data": "release.json"}
+    pointer = {"agent": agent, "manifest": manifest_checksum}
+    return {
+        "MLmodel": yaml.safe_dump({"flavors": {"python_function": flavor}}).encode(),
+        "release.json": json.dumps(pointer).encode(),
+    }

@@ -28,7 +28,9 @@ def log_run(
     step = len(manifest.stages)
     points += [(key, value, step) for key, value in summary.items() if value is not None]
 
-    tags = {f"skipped/{_key(kind)}": str(count) for kind, count in skipped.items()}
+    tags = {"cfr.run": "release"} | {
+        f"skipped/{_key(kind)}": str(count) for kind, count in skipped.items()
+    }
     if learned := manifest.domain(manifest.stages[-1].learned or ""):
         tags |= {DOMAIN_TAG: learned.name, "cfr.expert": learned.expert}
     names = [domain.name for domain in manifest.domains]

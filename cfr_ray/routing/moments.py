@@ -1,7 +1,7 @@
 """All that is kept of a domain's training rows: a count, a sum and a Gram matrix per view."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import safetensors.numpy
@@ -30,6 +30,8 @@ class Moments:
     """Σh, [width], in float64."""
     gram: np.ndarray
     """Σhᵀh, [width, width], in float64."""
+    quantiles: np.ndarray = field(default_factory=lambda: np.empty(0))
+    """Of the distances at which unseen rows lie. See `familiarity`."""
 
     @classmethod
     def of(cls, features: np.ndarray) -> "Moments":
@@ -39,14 +41,21 @@ class Moments:
     def __add__(self, other: "Moments") -> "Moments":
         return Moments(self.count + other.count, self.total + other.total, self.gram + other.gram)
 
+    def __sub__(self, other: "Moments") -> "Moments":
+        return Moments(self.count - other.count, self.total - other.total, self.gram - other.gram)
+
     @property
     def mean(self) -> np.ndarray:
         return self.total / self.count
 
     @property
-    def scatter(self) -> np.ndarray:
-        """Σ(h - mean)ᵀ(h - mean)."""
-        return self.gram - np.outer(self.total, self.mean)
+    def covariance(self) -> np.ndarray:
+        return self.gram / self.count - np.outer(self.mean, self.mean)
+
+
+def variance_floor(covariance: np.ndarray, mean: np.ndarray, share: float) -> float:
+    """A share of the mean variance, and above zero even if all rows are the same."""
+    return float(share * np.trace(covariance) + 1e-5 * mean @ mean + 1e-30) / len(mean)
 
 
 DomainMoments = dict[str, Moments]
@@ -67,6 +76,7 @@ def dump_moments(domain: DomainMoments) -> dict[str, bytes]:
     for view, moments in domain.items():
         arrays[f"{view}.count"] = np.array([moments.count])
         arrays[f"{view}.total"] = moments.total
+        arrays[f"{view}.quantiles"] = moments.quantiles
         arrays[f"{view}.gram"] = moments.gram[_upper(len(moments.total))]  # It is symmetric.
     return {MOMENTS_FILE: safetensors.numpy.save(arrays)}
 
@@ -78,7 +88,8 @@ def load_moments(files: Mapping[str, bytes]) -> DomainMoments:
         total = arrays[f"{view}.total"]
         gram, upper = np.empty((len(total), len(total))), _upper(len(total))
         gram[upper] = gram.T[upper] = arrays[f"{view}.gram"]
-        domain[view] = Moments(int(arrays[f"{view}.count"][0]), total, gram)
+        count = int(arrays[f"{view}.count"][0])
+        domain[view] = Moments(count, total, gram, arrays[f"{view}.quantiles"])
     return domain
 
 

@@ -72,6 +72,12 @@ class LanguageModel(nn.Module):
         states: Tensor = output.last_hidden_state
         return states
 
+    def layers(self, embeds: Tensor, depths: Sequence[float]) -> list[Tensor]:
+        """The hidden states at these shares of the model's depth, from 0 to 1."""
+        output = self.decoder(inputs_embeds=embeds, use_cache=False, output_hidden_states=True)
+        states = output.hidden_states
+        return [states[round(depth * (len(states) - 1))] for depth in depths]
+
     def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self.head(hidden).float()
         if divisor := getattr(self.config, "logits_scaling", None):  # Granite

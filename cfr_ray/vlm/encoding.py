@@ -3,14 +3,17 @@
 import time
 from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from cfr_ray.data.sample import Sample
 from cfr_ray.method import Encoded
-from cfr_ray.vlm.backbone import Backbone, LanguageModel
+from cfr_ray.vlm.backbone import Backbone, LanguageModel, images_of
 from cfr_ray.vlm.prompts import Prompter
+
+# Early layers hold the words and later ones the meaning. Stored moments depend on this list.
+_DEPTHS = (0, 0.07, 0.13, 0.27, 0.4, 0.53, 0.67, 0.83, 1)
 
 
 def encode_rows(
@@ -41,33 +44,33 @@ def encode_rows(
         tokens = prompter.tokens(sample, [ids[d] for d in row_digests], answers=answers)
         tensors = {f"image{index}": seen[digest] for index, digest in enumerate(row_digests)}
         tensors["ids"] = torch.tensor(tokens.ids)
+        tensors["words"] = torch.tensor(tokens.words)
         if answers:
             tensors["learned"] = torch.tensor(tokens.learned)
-            tensors["prompt_length"] = torch.tensor(tokens.prompt_length)
         rows.append(Encoded(tensors, length=len(tokens.ids), targets=sum(tokens.learned)))
     return rows
 
 
 def add_features(rows: Sequence[Encoded], model: LanguageModel, batch_size: int) -> None:
-    """Pool the last hidden states over each prompt. Every adapter must be off."""
+    """Pool each prompt into its views. Every adapter must be off.
+
+    `prompt` is the paper's: the mean of the last hidden states. `text` is the mean direction of
+    the user's words over several depths, and `image` that of the vision tower's output.
+    """
     began = time.perf_counter()
     by_length = sorted(rows, key=lambda row: row.length)
     for start in range(0, len(rows), batch_size):
         batch = by_length[start : start + batch_size]
         prompts = [
-            {**row.tensors, "ids": row.tensors["ids"][: row.tensors.get("prompt_length")]}
-            for row in batch
+            {**row.tensors, "ids": row.tensors["ids"][: len(row.tensors["words"])]} for row in batch
         ]
-        hidden = model.hidden(model.embed(prompts))
-        for row, prompt, states in zip(batch, prompts, hidden, strict=True):
-            is_image = prompt["ids"].to(states.device) == model.image_token_id
-            states = states[: len(is_image)].float()
-            row.features["prompt"] = _mean(states)
-            if is_image.any():
-                row.features["image"] = _mean(states[is_image])
+        layers = model.layers(model.embed(prompts), _DEPTHS)
+        for index, (row, prompt) in enumerate(zip(batch, prompts, strict=True)):
+            states = torch.stack([layer[index, : len(prompt["ids"])] for layer in layers]).float()
+            words = normalize(states[:, prompt["words"].to(states.device)], dim=2)
+            views = {"prompt": states[-1].mean(0), "text": normalize(words.mean((0, 1)), dim=0)}
+            if images := images_of(prompt):
+                views["image"] = normalize(torch.cat(images).float().mean((0, 1)), dim=0)
+            row.features.update((view, vector.cpu().numpy()) for view, vector in views.items())
     for row in rows:
         row.pooling_seconds = time.perf_counter() - began
-
-
-def _mean(states: Tensor) -> np.ndarray:
-    return states.mean(0).cpu().numpy()

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 import jinja2
@@ -25,7 +26,8 @@ class Tokens:
     ids: list[int]
     learned: list[bool]
     """Which tokens belong to an answer."""
-    prompt_length: int
+    words: list[bool]
+    """For each token of the prompt, whether it is the conversation's text, not its frame."""
 
 
 @dataclass(frozen=True)
@@ -58,12 +60,13 @@ class Prompter:
     def tokens(self, sample: Sample, images: Sequence[list[int]], *, answers: bool) -> Tokens:
         """Tokenise a sample, given the ids that stand for each of its images."""
         ids, learned, prompt_length = self._text_tokens(sample, answers)
+        words = self._words(sample, ids[:prompt_length])
         pending = iter(images)
         spans = [next(pending) if token == self._marker_id else [token] for token in ids]
         tokens = Tokens(
             [token for span in spans for token in span],
             [flag for span, flag in zip(spans, learned, strict=True) for _ in span],
-            sum(map(len, spans[:prompt_length])),
+            [word for span, word in zip(spans, words, strict=False) for _ in span],
         )
         if len(tokens.ids) > self._room(answers):
             raise self._too_long(f"{len(tokens.ids):,} tokens")
@@ -131,6 +134,19 @@ class Prompter:
                     learned[position] = True
         _, reply = self._exchange(sample.turns, Turn.of("assistant", sample.answers[:1]))
         return ids + reply, learned + [True] * len(reply), len(ids)
+
+    def _words(self, sample: Sample, ids: list[int]) -> list[bool]:
+        """Leave out the opening and ending that the prompt shares with an empty question.
+
+        A row that has only images gets the ending, so that every row has a `text` view.
+        """
+        first = next(index for index, turn in enumerate(sample.turns) if turn.role == "user")
+        images = takewhile(lambda part: part is None, sample.turns[first].parts)
+        empty = [*sample.turns[:first], Turn("user", (*images, ""))]
+        frame = self._encode(self.render(empty, open_answer=True))
+        start, end = _shared(ids, frame), len(ids) - _shared(ids[::-1], frame[::-1])
+        words = [start <= index < end and t != self._marker_id for index, t in enumerate(ids)]
+        return words if any(words) else [*words[:-1], True]
 
     def _exchange(self, turns: Sequence[Turn], answer: Turn) -> tuple[list[int], list[int]]:
         """Return a prompt's ids, and the ids that the model should go on with.
@@ -230,3 +246,8 @@ class Prompter:
             f"too long for the model: {size}, and the limit is {self.limit:,} tokens with the "
             "answer (backbone.max_tokens)"
         )
+
+
+def _shared(first: list[int], second: list[int]) -> int:
+    """The length of the common opening."""
+    return sum(1 for _ in takewhile(bool, map(int.__eq__, first, second)))

@@ -1,0 +1,1 @@
+"""LEAR: two ViT branches and a light expert per domain, for image classification."""

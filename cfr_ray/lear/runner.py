@@ -1,0 +1,95 @@
+"""Encoding and classifying on one loaded ViT."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import lru_cache
+
+import torch
+from PIL import Image
+
+from cfr_ray.data.sample import Sample
+from cfr_ray.errors import DataError, InputError
+from cfr_ray.hardware import pack_linear_layers
+from cfr_ray.lear.backbone import Branches, Vit
+from cfr_ray.lear.expert import Expert, holds_branches, load_branches
+from cfr_ray.method import Encoded, Generation, Weights
+from cfr_ray.settings import Settings
+
+
+def inspect_sample(sample: Sample) -> None:
+    if len(sample.images) != 1:
+        raise DataError(f"not one image: LEAR classifies exactly one, not {len(sample.images)}")
+
+
+class LearRunner:
+    def __init__(self, settings: Settings, vit: Vit) -> None:
+        self._vit, self._batch_size = vit, settings.encode.batch_size
+        pack_linear_layers(module for block in vit.lower for module in block.modules())
+        self._expert = lru_cache(settings.generate.max_experts)(self._read_expert)
+        self._shared = lru_cache(2)(self._read_shared)  # Two releases overlap during a swap.
+
+    @torch.inference_mode()
+    def encode(
+        self, samples: Sequence[Sample], *, views: bool = True, answers: bool = False
+    ) -> list[Encoded]:
+        rows = []
+        for start in range(0, len(samples), self._batch_size):
+            batch = samples[start : start + self._batch_size]
+            for sample in batch:
+                inspect_sample(sample)
+            hidden = self._vit.hidden(self._vit.pixels([s.images[0].load() for s in batch]))
+            encoded = [Encoded({"hidden": states}) for states in hidden]
+            if views:  # From the original blocks, which no domain changes.
+                began = time.perf_counter()
+                for row, feature in zip(encoded, self._vit.top(hidden), strict=True):
+                    row.features["image"] = feature.float().cpu().numpy()
+                    row.pooling_seconds = time.perf_counter() - began
+            for row, sample in zip(encoded, batch, strict=True) if answers else ():
+                row.tensors["label"] = torch.tensor(
+                    [*sample.answers[0].encode()], dtype=torch.uint8
+                )
+            rows += encoded
+        return rows
+
+    @torch.inference_mode()
+    def start(self, generations: Sequence[Generation]) -> None:
+        groups: dict[tuple[Weights, Weights | None], list[Generation]] = defaultdict(list)
+        for generation in generations:
+            if not generation.mix:
+                raise InputError("LEAR's plain backbone has no classes, so an expert must answer.")
+            groups[generation.mix[0][0], generation.shared].append(generation)
+        for (weights, shared), group in groups.items():
+            expert, own = self._expert(weights)
+            hidden = torch.stack([generation.row.tensors["hidden"] for generation in group])
+            branches = own or self._shared(shared)
+            logits = expert(*branches(hidden.to(self._vit.device, self._vit.dtype)))
+            for generation, shares in zip(group, logits.float().softmax(1), strict=True):
+                generation.probabilities = dict(zip(expert.labels, shares.tolist(), strict=True))
+                generation.text = expert.labels[int(shares.argmax())]
+                generation.tokens, generation.finish_reason = 1, "stop"
+
+    def advance(self, generations: Sequence[Generation]) -> None:
+        """A class is found in one step, so nothing is ever left to do."""
+
+    @torch.inference_mode()
+    def verify(self) -> None:
+        vit = self._vit
+        pixels = vit.pixels([Image.radial_gradient("L").convert("RGB")])
+        expected = vit.model(pixels, **vit.options).last_hidden_state.float()
+        found = vit.top.tokens(vit.hidden(pixels)).float()
+        if (found - expected).norm() > 1e-2 * expected.norm():
+            raise vit.unsupported()
+
+    def _read_expert(self, weights: Weights) -> tuple[Expert, Branches | None]:
+        files = weights.read()
+        expert = Expert.load(files).to(self._vit.device, self._vit.dtype)
+        return expert, self._read_shared(Weights("", lambda: files)) if holds_branches(
+            files
+        ) else None
+
+    def _read_shared(self, weights: Weights) -> Branches:
+        branches = Branches(self._vit.top)
+        load_branches(branches, weights.read())
+        pack_linear_layers(branches.modules())
+        return branches

@@ -1,0 +1,28 @@
+# cfr learn DATA --config lear-vit
+# The LEAR authors' set-up: two ViT-B/16 whose last three blocks are shared by all domains.
+method: lear
+backbone:
+  model: google/vit-base-patch16-224
+lear:
+  isolate: false
+  blocks: 3
+  width: 500
+  pooling: class
+  probe_start: false
+  smoothing: 0
+  backbone_learning_rate: 0.03
+  mi_weight: 1
+  kl_weight: 1
+  hsic_weight: 1
+train:
+  optimizer: sgd
+  learning_rate: 0.03
+  schedule: constant
+  warmup: 0
+  batch_size: 32
+  epochs: 2
+encode:
+  batch_size: 32
+router:
+  kind: gaussian
+  reject_rate: 0

@@ -1,0 +1,29 @@
+"""Switches that hold for a whole process."""
+
+import gc
+import logging
+import signal
+import time
+from contextlib import suppress
+
+
+def is_verbose() -> bool:
+    """`--verbose`, or the `cfr_ray` logger at DEBUG, lets the libraries' logs through."""
+    return logging.getLogger("cfr_ray").isEnabledFor(logging.DEBUG)
+
+
+def collect_garbage_rarely() -> None:
+    """For our own processes. A third of the time to import torch and transformers is the collector."""
+    gc.set_threshold(100_000, 10, 10)
+
+
+def wait_for_stop() -> None:
+    """Return on Ctrl-C or SIGTERM, and ignore further ones so that the clean-up finishes."""
+    stops = signal.SIGINT, signal.SIGTERM
+    with suppress(KeyboardInterrupt):
+        for stop in stops:
+            signal.signal(stop, signal.default_int_handler)
+        while True:
+            time.sleep(3600)
+    for stop in stops:
+        signal.signal(stop, signal.SIG_IGN)

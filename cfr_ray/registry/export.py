@@ -1,0 +1,73 @@
+"""A release as a plain folder: PEFT adapters by name, the router and the manifest."""
+
+import json
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from cfr_ray.errors import InputError, NotFoundError, StorageError
+from cfr_ray.method import Files
+from cfr_ray.registry.artifacts import Artifacts, DiskShelf
+from cfr_ray.registry.home import EXPORT_FILE
+from cfr_ray.registry.manifest import MANIFEST_FILE, Manifest, Release
+
+
+def _folders(manifest: Manifest) -> dict[str, str]:
+    """What answering needs, by folder. Moments and test records stay behind."""
+    folders = {f"experts/{domain.name}": domain.expert for domain in manifest.domains}
+    return (
+        folders
+        | {"router": manifest.router}
+        | ({"shared": manifest.shared} if manifest.shared else {})
+    )
+
+
+def write_export(release: Release, agent: str, target: Path) -> None:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{target} exists and is not an empty folder.")
+    draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
+    try:
+        for folder, checksum in _folders(release.manifest).items():
+            DiskShelf(draft).write(folder, release.artifacts.read(checksum, folder))
+        (draft / MANIFEST_FILE).write_bytes(release.manifest.dump()[MANIFEST_FILE])
+        (draft / EXPORT_FILE).write_text(json.dumps({"agent": agent, "release": release.number}))
+        draft.rename(target)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+@dataclass(frozen=True)
+class _NamedShelf(DiskShelf):
+    """Finds an artifact's folder by its checksum."""
+
+    folders: dict[str, str]
+
+    def read(self, path: str) -> Files:
+        return super().read(self.folders[path.rpartition("/")[2]])
+
+
+@dataclass(frozen=True)
+class Export:
+    """Its one release stands for every alias."""
+
+    folder: Path
+
+    def aliases(self) -> dict[str, int]:
+        try:
+            number = int(json.loads((self.folder / EXPORT_FILE).read_bytes())["release"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise StorageError(f"{self.folder / EXPORT_FILE} is damaged: {error!r}") from None
+        return {"champion": number, "challenger": number}
+
+    def number(self, reference: int | str) -> int:
+        aliases = self.aliases()
+        if str(reference) not in (*aliases, str(aliases["champion"])):
+            raise NotFoundError(f"{self.folder} holds release {aliases['champion']} only.")
+        return aliases["champion"]
+
+    def release(self, reference: int | str) -> Release:
+        manifest = Manifest.load({MANIFEST_FILE: (self.folder / MANIFEST_FILE).read_bytes()})
+        folders = {checksum: folder for folder, checksum in _folders(manifest).items()}
+        artifacts = Artifacts(_NamedShelf(self.folder, folders), "")
+        return Release(self.number(reference), manifest, artifacts)

@@ -1,0 +1,45 @@
+"""Mahalanobis distance under a covariance that is kept small: the identity plus a low rank."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import scipy.linalg
+
+RANK = 128
+_EXACT_UP_TO = 1024
+
+
+def leading_axes(covariance: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the largest variances [count] and their directions [width, count]."""
+    if len(covariance) <= _EXACT_UP_TO:
+        variances, axes = scipy.linalg.eigh(covariance, driver="evd")
+        return variances[-count:].clip(0), axes[:, -count:]
+    # A full decomposition takes half a minute at width 4096. Subspace iteration takes a second.
+    basis = np.random.default_rng(0).standard_normal((len(covariance), count))
+    for _ in range(3):
+        basis = scipy.linalg.qr(covariance @ basis, mode="economic")[0]
+    variances, axes = leading_axes(basis.T @ covariance @ basis, count)
+    return variances, basis @ axes
+
+
+@dataclass(frozen=True)
+class Ellipsoid:
+    """For covariance I + U diag(v) Uᵀ, the inverse is I - A Aᵀ with A = U sqrt(v / (1 + v))."""
+
+    centre: np.ndarray
+    axes: np.ndarray
+    """A, [width, rank]."""
+
+    @classmethod
+    def of(cls, centre: np.ndarray, excess: np.ndarray) -> tuple["Ellipsoid", float]:
+        """Return the ellipsoid of covariance I + excess, and that covariance's log-determinant."""
+        variances, directions = leading_axes(excess, RANK)
+        axes = directions * np.sqrt(variances / (1 + variances))
+        return cls(centre, axes), float(np.log1p(variances).sum())
+
+    def log_distance(self, rows: np.ndarray) -> np.ndarray:
+        """log(1 + d²). The logarithm gives the heavy tails that real features have."""
+        offsets = rows - self.centre
+        squared = np.square(offsets).sum(1) - np.square(offsets @ self.axes).sum(1)
+        distances: np.ndarray = np.log1p(squared.clip(0))
+        return distances

@@ -1,0 +1,82 @@
+"""Following an alias: each new release is loaded beside the old one, and swapped in whole."""
+
+import logging
+import os
+import pickle
+import tempfile
+import weakref
+from dataclasses import replace
+
+from cfr_ray.engine import Knowledge
+from cfr_ray.errors import CfrError
+from cfr_ray.method import Files, Weights
+from cfr_ray.registry.manifest import Release
+from cfr_ray.registry.releases import ReleaseReader
+
+logger = logging.getLogger("ray.serve")
+
+
+class _LocalCopy:
+    """Checked weights on this node's disk, so that serving outlasts an MLflow outage.
+
+    The file has no name, and goes when the last release that uses it does.
+    """
+
+    def __init__(self, weights: Weights) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._size = self._file.write(pickle.dumps(weights.read()))
+        self._file.flush()
+
+    def __call__(self) -> Files:
+        files: Files = pickle.loads(os.pread(self._file.fileno(), self._size, 0))
+        return files
+
+
+class Follower:
+    def __init__(self, registry: ReleaseReader, reference: str, fallback: Release) -> None:
+        """A replica that starts during a fault serves `fallback`, the application's first release."""
+        self._registry, self._reference = registry, reference
+        self._copies = weakref.WeakValueDictionary[str, _LocalCopy]()
+        self.settings = fallback.manifest.settings
+        self.problem: str | None = None
+        """Why the alias is not being followed. It is public, so it holds no address or path."""
+        self._knowledge: Knowledge | None = None
+        self.poll()
+        if self._knowledge is None:
+            self._knowledge = self._load(fallback)
+
+    @property
+    def knowledge(self) -> Knowledge:
+        assert self._knowledge is not None
+        return self._knowledge
+
+    def poll(self) -> None:
+        problem = f"cannot read {self._reference} from MLflow"
+        try:
+            number = self._registry.number(self._reference)
+            if self._knowledge is None or number != self._knowledge.release:
+                problem = f"cannot load release {number}"
+                self._knowledge = self._load(self._registry.release(number))
+                logger.info("Serving release %d.", number)
+            self.problem = None
+        except Exception as error:
+            if problem != self.problem:
+                logger.warning("Still serving the earlier release: %s. %s", problem, error)
+            self.problem = problem
+
+    def _load(self, release: Release) -> Knowledge:
+        new = release.manifest.settings
+        if (new.method, new.backbone) != (self.settings.method, self.settings.backbone):
+            raise CfrError("It has another backbone. Restart the server.")
+        knowledge = release.knowledge()
+        return replace(
+            knowledge,
+            experts={name: self._local(expert) for name, expert in knowledge.experts.items()},
+            shared=knowledge.shared and self._local(knowledge.shared),
+        )
+
+    def _local(self, weights: Weights) -> Weights:
+        copy = self._copies.get(weights.checksum) or _LocalCopy(weights)
+        self._copies[weights.checksum] = copy
+        return Weights(weights.checksum, copy)

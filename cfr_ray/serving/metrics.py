@@ -1,0 +1,59 @@
+"""Prometheus metrics: requests as the ingress sees them, and batches as the replicas do."""
+
+from collections.abc import Iterator, Sequence
+
+import prometheus_client as prometheus
+from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Metric
+
+from cfr_ray.engine import BASE
+from cfr_ray.serving.protocol import ReplicaState, Update
+
+_SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_BATCH_SIZES = (1, 2, 4, 8, 16, 32, 64, 128, float("inf"))
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = registry = prometheus.CollectorRegistry()
+        self._replicas: Sequence[ReplicaState] = ()
+        self._requests = prometheus.Counter(
+            "cfr_requests", "Answers given.", ["expert"], registry=registry
+        )
+        self.errors = prometheus.Counter(
+            "cfr_errors", "Requests refused or failed.", ["status"], registry=registry
+        )
+        self._first_token, self._routing = (
+            prometheus.Histogram(name, meaning, buckets=_SECONDS, registry=registry)
+            for name, meaning in (
+                ("cfr_time_to_first_token_seconds", "From a replica's door to the first token."),
+                ("cfr_routing_seconds", "The part of it spent on pooling and scoring."),
+            )
+        )
+        registry.register(self)  # type: ignore[arg-type]
+
+    def answered(self, update: Update) -> None:
+        self._requests.labels(update.cfr["expert"] or BASE).inc()
+        self._first_token.observe(update.first_token_seconds)
+        self._routing.observe(update.routing_seconds)
+
+    def render(self, replicas: Sequence[ReplicaState]) -> bytes:
+        self._replicas = replicas
+        return prometheus.generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        replicas = self._replicas
+        yield GaugeMetricFamily("cfr_replicas", "Replicas that answer.", len(replicas))
+        waiting, running = (sum(r.waiting for r in replicas), sum(r.running for r in replicas))
+        yield GaugeMetricFamily("cfr_queue_depth", "Requests that wait for a batch.", waiting)
+        yield GaugeMetricFamily("cfr_running_requests", "Requests in a batch now.", running)
+        release = GaugeMetricFamily("cfr_release", "The release served.", labels=["replica"])
+        batches = HistogramMetricFamily("cfr_batch_size", "Requests per step.", labels=["replica"])
+        for replica in replicas:
+            sizes = replica.batch_sizes.items()
+            buckets = [
+                (prometheus.utils.floatToGoString(top), sum(n for size, n in sizes if size <= top))
+                for top in _BATCH_SIZES
+            ]
+            release.add_metric([replica.name], replica.release)
+            batches.add_metric([replica.name], buckets, sum(size * n for size, n in sizes))
+        yield from (release, batches)

@@ -1,0 +1,161 @@
+"""A replica: one backbone, the router and the experts, with the engine on its own thread."""
+
+import asyncio
+import logging
+import os
+import socket
+import threading
+import time
+from collections import Counter
+from collections.abc import AsyncIterator
+
+from cfr_ray.cluster import Workers
+from cfr_ray.engine import Engine, Request
+from cfr_ray.errors import InputError, NotFoundError
+from cfr_ray.method import load_method
+from cfr_ray.process import collect_garbage_rarely
+from cfr_ray.registry.home import Home
+from cfr_ray.registry.manifest import Release
+from cfr_ray.registry.releases import open_reader
+from cfr_ray.results import answer_of
+from cfr_ray.serving.follower import Follower
+from cfr_ray.serving.protocol import ApiError, Question, ReplicaState, Update
+
+logger = logging.getLogger("ray.serve")
+
+
+class Replica:
+    def __init__(
+        self, home: Home, agent: str, reference: str, first: Release, workers: Workers
+    ) -> None:
+        collect_garbage_rarely()
+        import torch
+
+        # MLflow would retry for four minutes before an outage showed.
+        os.environ.update(MLFLOW_HTTP_REQUEST_MAX_RETRIES="1", MLFLOW_HTTP_REQUEST_TIMEOUT="20")
+        torch.set_num_threads(workers.threads())
+        self._settings = first.manifest.settings
+        self._follower = Follower(open_reader(home, agent), reference, first)
+        self._method = load_method(self._settings)
+        runner = self._method.runner(torch.device("cuda" if workers.gpus else "cpu"))
+        self._engine = Engine(runner, self._settings.generate)
+        self._listeners: dict[Request, _Listener] = {}
+        self._batch_sizes: Counter[int] = Counter()
+        self._work = threading.Event()
+        self._threads = [threading.Thread(target=f, daemon=True) for f in (self._run, self._follow)]
+        for thread in self._threads:
+            thread.start()
+
+    async def answer(self, question: Question) -> AsyncIterator[Update | ApiError]:
+        """Yield the text as it grows, or all at once if it is not streamed."""
+        began = time.perf_counter()
+        request = Request(
+            question.sample,
+            self._follower.knowledge,
+            question.expert,
+            question.sampling,
+            question.route_only,
+        )
+        listener = self._listeners[request] = _Listener(question.stream)
+        try:
+            await asyncio.to_thread(self._inspect, question)
+            self._engine.submit(request)
+            self._work.set()
+            sent, done = 0, False
+            while not done:
+                await listener.moved.wait()
+                listener.moved.clear()
+                done = request.done  # Read before the text, which is final once this is true.
+                if request.error:
+                    raise request.error
+                update = _update(request, sent, done, listener.first_token - began)
+                sent += len(update.text)
+                yield update
+        except Exception as error:
+            yield _api_error(error)
+        finally:
+            request.cancelled = True
+            del self._listeners[request]
+
+    async def state(self) -> ReplicaState:
+        knowledge, running = self._follower.knowledge, len(self._engine.running)
+        return ReplicaState(
+            f"{socket.gethostname()}:{os.getpid()}",
+            knowledge.release,
+            list(knowledge.experts),
+            not self._method.classifies,
+            self._follower.problem,
+            running,
+            max(0, len(self._listeners) - running),
+            dict(self._batch_sizes),
+        )
+
+    async def check_health(self) -> None:
+        if not all(thread.is_alive() for thread in self._threads):
+            raise RuntimeError("A thread of this replica has stopped.")
+
+    def _inspect(self, question: Question) -> None:
+        """Refuse a bad request now, so that it neither queues nor holds up a batch."""
+        if question.classify and not self._method.classifies:
+            raise InputError("This agent generates text. Use /v1/chat/completions")
+        if (question.sampling.max_tokens or 0) > (limit := self._settings.backbone.max_tokens):
+            raise InputError(f"max_tokens is over this agent's limit of {limit:,}")
+        self._method.inspect(question.sample, answers=False)
+        for picture in question.sample.images:
+            picture.load()
+
+    def _run(self) -> None:
+        while True:
+            self._work.clear()
+            if not self._engine.busy:
+                self._work.wait()
+            moved = self._engine.step()
+            if self._engine.running:
+                self._batch_sizes[len(self._engine.running)] += 1
+            for request in moved:
+                if listener := self._listeners.get(request):
+                    listener.tell(request.done)
+
+    def _follow(self) -> None:
+        while True:
+            time.sleep(self._settings.serve.poll_seconds)
+            self._follower.poll()
+
+
+class _Listener:
+    """Wakes a request's coroutine from the engine's thread."""
+
+    def __init__(self, stream: bool) -> None:
+        self._stream, self._loop = stream, asyncio.get_running_loop()
+        self.moved = asyncio.Event()
+        self.first_token = 0.0
+
+    def tell(self, done: bool) -> None:
+        self.first_token = self.first_token or time.perf_counter()
+        if done or self._stream:
+            self._loop.call_soon_threadsafe(self.moved.set)
+
+
+def _update(request: Request, sent: int, done: bool, first_token_seconds: float) -> Update:
+    cfr = answer_of(request).model_dump(exclude={"answer"})
+    if (generation := request.generation) is None:
+        return Update(cfr, finish_reason="stop")
+    return Update(
+        cfr,
+        generation.text[sent:],
+        generation.finish_reason if done else None,
+        generation.row.length,
+        generation.tokens,
+        generation.probabilities,
+        first_token_seconds,
+        request.routing_seconds,
+    )
+
+
+def _api_error(error: Exception) -> ApiError:
+    if isinstance(error, NotFoundError):
+        return ApiError(404, "model_not_found", str(error), "model")
+    if isinstance(error, InputError):
+        return ApiError(400, error.code, f"{str(error).rstrip('.')}.")
+    logger.error("A request failed.", exc_info=error)
+    return ApiError(500, "internal_error", "The request failed. The server's log has the cause.")

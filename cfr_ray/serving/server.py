@@ -1,0 +1,46 @@
+"""`cfr serve`: the application on a Ray that lasts as long as the server does."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ray import serve
+
+from cfr_ray.cluster import is_remote, ray_session
+from cfr_ray.configuration import Choices
+from cfr_ray.errors import CfrError, InputError
+from cfr_ray.ports import free_port
+from cfr_ray.registry.home import Home
+from cfr_ray.registry.releases import open_reader
+from cfr_ray.serving.application import bind, log_settings
+from cfr_ray.serving.guards import KEY_VARIABLE, is_loopback, key_digest
+
+
+@contextmanager
+def running(
+    home: Home, agent: str, reference: str, overrides: dict[str, Any], host: str, port: int
+) -> Iterator[str]:
+    """Yield the server's address once it answers."""
+    release = open_reader(home, agent).release(reference).with_settings(Choices.of(None, overrides))
+    protected = is_loopback(host) or key_digest(os.environ.get(KEY_VARIABLE))
+    if not (protected or release.manifest.settings.serve.allow_no_key):
+        raise InputError(
+            f"On {host}, anyone who reaches this machine could ask. Set {KEY_VARIABLE}, or pass "
+            "--allow-no-key."
+        )
+    port = port if is_remote() else free_port(host, port)
+    name = f"cfr-{agent}"
+    with ray_session(worker_logs=True):
+        serve.start(http_options={"host": host, "port": port}, logging_config=log_settings())
+        try:
+            try:
+                serve.run(bind(home, agent, reference, overrides), name=name)
+            except RuntimeError as error:
+                raise CfrError(f"The server did not start: {error}") from error
+            yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        finally:
+            if is_remote():  # Other applications may share the cluster's Serve.
+                serve.delete(name)
+            else:
+                serve.shutdown()
