@@ -9,15 +9,16 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import ray
 from ray._private import ray_constants
 
 from cfr_ray.errors import CfrError, SettingsError
-from cfr_ray.process import is_verbose
+from cfr_ray.process import is_verbose, redirected
 from cfr_ray.settings import Settings
 
 _TOKEN = secrets.token_hex(32)  # Ray keeps the first token that a process sees.
@@ -36,25 +37,34 @@ def is_remote() -> bool:
 @contextmanager
 def ray_session(*, worker_logs: bool = False) -> Iterator[None]:
     """Use the Ray that this process has, else the one at RAY_ADDRESS, else a private one."""
-    verbose = is_verbose()
-    if not verbose:
+    if not is_verbose():
         warnings.filterwarnings("ignore", module=r"ray\.|cfr_ray\.pipeline")
     if ray.is_initialized():
         yield
         return
-    level = logging.INFO if verbose else logging.CRITICAL
-    if not is_remote():
-        with _private_ray(verbose or worker_logs, level):
-            yield
-        return
-    try:
-        ray.init(log_to_driver=verbose or worker_logs, logging_level=level)
-    except (ConnectionError, ray.exceptions.RayError) as error:
-        raise CfrError(f"Cannot join the Ray cluster at RAY_ADDRESS: {error}") from error
-    try:
+    with ExitStack() as stack:
+        variables, options = ({}, {}) if is_remote() else stack.enter_context(_private_ray())
+        stack.callback(ray.shutdown)
+        try:
+            _init(variables, worker_logs, options)
+        except (ConnectionError, ray.exceptions.RayError) as error:
+            raise CfrError(f"Cannot start or join Ray: {error}") from error
         yield
-    finally:
-        ray.shutdown()
+
+
+def _init(variables: Mapping[str, str], worker_logs: bool, options: Mapping[str, Any]) -> None:
+    with ExitStack() as stack:
+        stack.enter_context(_environment(variables))
+        if not is_verbose():  # Ray's core has a log of its own, and announces its level there.
+            stack.enter_context(_environment({"RAY_BACKEND_LOG_LEVEL": "fatal"}))
+            nowhere = stack.enter_context(open(os.devnull, "w")).fileno()
+            stack.enter_context(redirected(1, nowhere))
+            stack.enter_context(redirected(2, nowhere))
+        ray.init(
+            log_to_driver=worker_logs or is_verbose(),
+            logging_level=logging.INFO if is_verbose() else logging.CRITICAL,
+            **options,
+        )
 
 
 @contextmanager
@@ -87,26 +97,21 @@ def private_environment() -> Iterator[dict[str, str]]:
 
 
 @contextmanager
-def _private_ray(worker_logs: bool, level: int) -> Iterator[None]:
+def _private_ray() -> Iterator[tuple[dict[str, str], dict[str, Any]]]:
+    """Yield the environment and the options for `ray.init`."""
+    options = {
+        "address": "local",
+        "num_cpus": max(cores() + 1, 4),  # Ray Data hangs when actors hold every CPU.
+        "resources": {_PRIVATE: 1},
+        "include_dashboard": False,
+    }
     clustered = ray_constants.ENABLE_RAY_CLUSTER
-    with private_environment() as variables:
-        ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its variable when it was imported.
-        try:
-            with _environment(variables):
-                ray.init(
-                    address="local",
-                    # Ray Data hangs when actors hold every CPU, so there are some to spare.
-                    num_cpus=max(cores() + 1, 4),
-                    resources={_PRIVATE: 1},
-                    object_store_memory=2**31 if sys.platform == "darwin" else None,
-                    include_dashboard=False,
-                    log_to_driver=worker_logs,
-                    logging_level=level,
-                )
-            yield
-        finally:
-            ray.shutdown()
-            ray_constants.ENABLE_RAY_CLUSTER = clustered
+    ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its variable when it was imported.
+    try:
+        with private_environment() as variables:
+            yield variables, options
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = clustered
 
 
 @contextmanager

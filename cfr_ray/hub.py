@@ -1,5 +1,6 @@
 """Finding, pinning and loading a pretrained model."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -33,13 +34,15 @@ def pretrained(loader: Any, backbone: BackboneSettings, **options: Any) -> Any:
     if not is_verbose():
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
+    # A copy of the same backbone, for a machine with no hub or with the folder elsewhere.
+    model = os.environ.get("CFR_BACKBONE_FOLDER") or backbone.model
     try:
         return loader.from_pretrained(
-            backbone.model, revision=backbone.revision or "main", trust_remote_code=False, **options
+            model, revision=backbone.revision or "main", trust_remote_code=False, **options
         )
     except (OSError, ValueError, ImportError) as error:
         raise SettingsError(
-            f"backbone.model: cannot load {backbone.model} ({_first_line(error)})."
+            f"backbone.model: cannot load {model} ({_first_line(error)})."
         ) from error
 
 

@@ -2,9 +2,12 @@
 
 import gc
 import logging
+import os
 import signal
+import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 
 def is_verbose() -> bool:
@@ -27,3 +30,17 @@ def wait_for_stop() -> None:
             time.sleep(3600)
     for stop in stops:
         signal.signal(stop, signal.SIG_IGN)
+
+
+@contextmanager
+def redirected(descriptor: int, target: int) -> Iterator[None]:
+    """Unlike contextlib's, this also holds for native code and child processes."""
+    sys.stdout.flush()
+    saved = os.dup(descriptor)
+    os.dup2(target, descriptor)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, descriptor)
+        os.close(saved)

@@ -1,5 +1,7 @@
 """Tiny random-weight models and generated domains, so that tests need no download."""
 
+import base64
+import io
 import json
 import random
 
@@ -7,6 +9,13 @@ from PIL import Image
 
 WORDS = "what colour shape is this the a of which bin sign how many say word red green blue yes no"
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220)}
+LASTING = {"expert.rank": 4, "expert.alpha": 8, "generate.max_tokens": 6, "router.reject_rate": 0}
+TRAINING = {
+    "train.epochs": 8,
+    "train.learning_rate": 0.02,
+    "train.projector_learning_rate": 0.01,
+    "train.dtype": "float32",
+}
 # LLaVA 1.5's format, which ends no answer with a stop token.
 LLAVA_TEMPLATE = (
     "{% for m in messages %}{{ m['role'].upper() + ': ' }}"
@@ -145,3 +154,45 @@ def write_domain(folder, question, answers, *, images=True, train=24, test=9, fi
         if rows:
             (folder / f"{split}.jsonl").write_text("\n".join(rows) + "\n")
     return folder
+
+
+def save_adapter(model_folder, folder, seed, *, projector=False, rank=4):
+    """A LoRA adapter with random updates, written by PEFT alone."""
+    import peft
+    import torch
+
+    from tests.plain import load_model
+
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(
+        r=rank,
+        lora_alpha=2 * rank,
+        init_lora_weights=False,
+        target_modules=r"(?!.*vision).*\.(q_proj|v_proj|down_proj)",
+        modules_to_save=["multi_modal_projector"] if projector else None,
+    )
+    model = peft.get_peft_model(load_model(model_folder), config)
+    for name, weight in model.named_parameters():
+        if "modules_to_save" in name:
+            weight.data += torch.randn_like(weight) / 2
+    model.save_pretrained(folder)
+    return folder
+
+
+def png(colour="red", seed=0):
+    picture(colour, seed).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def data_uri(data):
+    return f"data:image/png;base64,{base64.b64encode(data).decode()}"
+
+
+def read_rows(file):
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+def user(question, *images):
+    """OpenAI's `messages` for one question."""
+    parts = [{"type": "image_url", "image_url": {"url": data_uri(image)}} for image in images]
+    return [{"role": "user", "content": [{"type": "text", "text": question}, *parts]}]

@@ -2,13 +2,12 @@
 
 import json
 import logging
-import os
 import signal
 import sys
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NoReturn
 
 import typer
@@ -16,7 +15,7 @@ import typer
 from cfr_ray.cli import display
 from cfr_ray.cli.commands import app
 from cfr_ray.errors import CfrError, InputError
-from cfr_ray.process import collect_garbage_rarely
+from cfr_ray.process import collect_garbage_rarely, redirected
 from cfr_ray.results import Check, Result
 
 
@@ -31,12 +30,10 @@ def run(arguments: Sequence[str]) -> int:
     flags = arguments[: arguments.index("--")] if "--" in arguments else arguments
     as_json, verbose = "--json" in flags, "--verbose" in flags
     logging.getLogger("cfr_ray").setLevel(logging.DEBUG if verbose else logging.WARNING)
-    if not verbose:  # Ray's core has a log of its own.
-        os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
     try:
         with (
             warnings.catch_warnings(action="default" if verbose else "ignore"),
-            _only_ours(as_json),
+            redirected(1, 2) if as_json else nullcontext(),
         ):
             result = app(list(arguments) or ["--help"], prog_name="cfr", standalone_mode=False)
     except Exception as error:
@@ -69,20 +66,3 @@ def _fail(error: CfrError, as_json: bool) -> int:
         print(json.dumps({"error": {"code": error.code, "message": str(error)}}))
     print(f"Error: {display.printable(str(error))}", file=sys.stderr)
     return error.exit_status
-
-
-@contextmanager
-def _only_ours(enabled: bool) -> Iterator[None]:
-    """Send what libraries and child processes print to standard error instead."""
-    if not enabled:
-        yield
-        return
-    sys.stdout.flush()
-    saved = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        sys.stdout.flush()
-        os.dup2(saved, 1)
-        os.close(saved)

@@ -21,9 +21,18 @@ class Expert(nn.Module):
         self.labels = list(labels)
         self.transform = nn.Linear(features, width)
         self.classifier = nn.Linear(features + width, len(labels))
+        # One domain's images differ little beside what they share, so its features are standardised.
+        self.centre, self.spread = nn.Buffer(torch.zeros(2, features)), nn.Buffer(torch.ones(2, 1))
+
+    def standardise(self, global_features: Tensor, local_features: Tensor) -> None:
+        features = torch.stack([global_features, local_features]).float()
+        self.centre.copy_(features.mean(1))
+        self.spread.copy_(features.var(1, correction=0).mean(1, keepdim=True).sqrt() + 1e-3)
 
     def joined(self, global_features: Tensor, local_features: Tensor) -> Tensor:
-        return torch.cat([global_features, self.transform(local_features).relu()], 1)
+        features = torch.stack([global_features, local_features], 1)
+        features = (features - self.centre) / self.spread
+        return torch.cat([features[:, 0], self.transform(features[:, 1]).relu()], 1)
 
     def forward(self, global_features: Tensor, local_features: Tensor) -> Tensor:
         logits: Tensor = self.classifier(self.joined(global_features, local_features))

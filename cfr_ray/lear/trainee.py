@@ -85,9 +85,10 @@ class LearTrainee(nn.Module):
         with torch.no_grad():
             for part in chosen.split(self._train.batch_size):
                 hidden, classes = self._batch([lesson.rows.read(i).tensors for i in part.tolist()])
-                inputs.append(self.expert.joined(*self.branches(hidden)).float())
+                inputs.append(torch.stack(self.branches(hidden)))
                 targets.append(classes)
-        features, classes = torch.cat(inputs), torch.cat(targets)
+            self.expert.standardise(*(both := torch.cat(inputs, 1)))
+            features, classes = self.expert.joined(*both).float(), torch.cat(targets)
         mean = features.mean(0)
         probe = nn.Linear(features.shape[1], len(self._classes), device=self._device)
         for parameter in probe.parameters():

@@ -4,6 +4,7 @@ import json
 import tempfile
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from cfr_ray.data.rows import Rows
 from cfr_ray.data.sources import find_files
 from cfr_ray.engine import BASE, Engine, Request
 from cfr_ray.errors import DataError, InputError
+from cfr_ray.job_folder import refuse_temporary
 from cfr_ray.method import load_method
 from cfr_ray.pipeline import cache
 from cfr_ray.pipeline.pool import stream
@@ -56,6 +58,7 @@ def predict(
 ) -> Predictions:
     settings = release.manifest.settings
     release.knowledge().require(expert)
+    refuse_temporary(Path(out.path), "--out", "Give an absolute path or a URI.")
     files = find_files(data)
     sources = files.test or files.train
     if out.is_folder() or out in [source.location for source in (*files.train, *files.test)]:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from cfr_ray.errors import InputError
+from cfr_ray.job_folder import refuse_temporary
 
 EXPORT_FILE = "export.json"
 
@@ -31,6 +32,7 @@ class Home:
                 f"{given} cannot be a home: a home is a folder on this machine. For a tracking "
                 "server, set MLFLOW_TRACKING_URI."
             )
+        refuse_temporary(folder, "The home", "Set MLFLOW_TRACKING_URI, or give an absolute --home.")
         return cls(folder)
 
     @classmethod

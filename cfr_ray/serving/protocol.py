@@ -140,6 +140,7 @@ class ChatBody(_Body):
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
     seed: int | None = None
+    ignore_eos: bool | None = None
     stop: Stop | Annotated[list[Stop], Field(max_length=4, fail_fast=True)] | None = None
 
     def question(self, *, route_only: bool = False) -> Question:
@@ -149,6 +150,7 @@ class ChatBody(_Body):
             1.0 if self.top_p is None else self.top_p,
             self.seed,
             (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ()),
+            bool(self.ignore_eos),
         )
         return Question(_sample(self.messages), self.model, sampling, bool(self.stream), route_only)
 

@@ -81,6 +81,7 @@ class Prompter:
             self.tokens(sample, images, answers=answers)
 
     def pixels(self, image: Image.Image) -> Pixels:
+        self._require_sight()
         inputs = self.processor(
             text=self._marker,
             images=[image],
@@ -114,8 +115,8 @@ class Prompter:
         )
 
     def _text_tokens(self, sample: Sample, answers: bool) -> tuple[list[int], list[bool], int]:
-        if sample.images and not self.sees:
-            raise DataError(f"image for a text-only model: {self.settings.model} cannot see")
+        if sample.images:
+            self._require_sight()
         characters = sum(len(turn.text) + 1 for turn in sample.turns)
         if characters > self.limit * _CHARACTERS_PER_TOKEN:
             raise self._too_long(f"{characters:,} characters")
@@ -237,6 +238,10 @@ class Prompter:
     def _most_image_tokens(self) -> int:
         sizes = [(4096, 4096), (4096, 3072), (4096, 342)] if self.settings.tiling else [(64, 64)]
         return max(len(self.pixels(Image.new("RGB", size)).ids) for size in sizes)
+
+    def _require_sight(self) -> None:
+        if not self.sees:
+            raise DataError(f"image for a text-only model: {self.settings.model} cannot see")
 
     def _room(self, answers: bool) -> int:
         return self.limit if answers else self.limit - 1

@@ -26,7 +26,7 @@ class TokenSequence:
         token = self._draw(logits) if generation.sampling.temperature else likeliest
         self.ids.append(token)
         generation.tokens = len(self.ids)
-        ended = token in self._prompter.stop_ids
+        ended = token in self._prompter.stop_ids and not generation.sampling.ignore_eos
         text = self._prompter.decode(self.ids[:-1] if ended else self.ids).lstrip()
         stops = generation.sampling.stop
         if cuts := [at for stop in stops if (at := text.find(stop)) >= 0]:

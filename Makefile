@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+TORCH := $(shell grep '^torch==' constraints.txt)
+GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,gpu)
+
+.PHONY: install demo test lint
+
+install: .venv/installed
+
+demo: install
+	$(BIN)/cfr demo
+
+test: lint
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check --quiet .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# torch goes first: on Linux without a GPU, PyPI's build would bring several GB of CUDA.
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+ifeq ($(shell uname -s)$(GPU),Linux)
+	$(PIP) $(TORCH)+cpu 2>/dev/null \
+		|| $(PIP) $(TORCH)+cpu --extra-index-url https://download.pytorch.org/whl/cpu \
+		|| $(PIP) $(TORCH)
+endif
+	$(PIP) --editable '.[dev$(GPU)]'
+	touch $@

@@ -1,0 +1,219 @@
+"""The LEAR poster's ablation table, beside a linear probe and RanPAC.
+
+    python benchmarks/lear_ablation.py DOMAIN... [--set KEY=VALUE]... [--validation] [--only ROW]...
+
+It trains the product's own modules in one process, on rows that are encoded once for all runs.
+`--validation` scores on a quarter of the training rows, and is how the presets were tuned.
+"""
+
+import argparse
+import random
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+from sklearn.linear_model import LogisticRegression
+
+from cfr_ray.cli.options import overrides
+from cfr_ray.configuration import Choices
+from cfr_ray.data.checking import Checker
+from cfr_ray.data.location import Location
+from cfr_ray.data.sources import find_files
+from cfr_ray.hardware import local_device, training_dtype
+from cfr_ray.method import Encoded, Generation, Lesson, Weights, load_method
+from cfr_ray.pipeline.optimizers import PlainStepper
+from cfr_ray.pipeline.schedule import Schedule
+from cfr_ray.registry.artifacts import checksum
+from cfr_ray.routing.moments import Moments
+from cfr_ray.routing.router import Router
+from cfr_ray.settings import Settings
+
+LOSSES = ("mi", "kl", "hsic")
+VARIANTS = {
+    "CB": (),
+    "SBE": (),
+    "CBE": (),
+    "CBE+MI": ("mi",),
+    "CBE+KL": ("kl",),
+    "CBE+HSIC": ("hsic",),
+    "CBE+MI+KL": ("mi", "kl"),
+    "CBE+MI+HSIC": ("mi", "hsic"),
+    "CBE+KL+HSIC": ("kl", "hsic"),
+    "LEAR": LOSSES,
+    "isolated": LOSSES,
+}
+
+
+@dataclass
+class Split:
+    rows: list[Encoded]
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def read(self, position: int) -> Encoded:
+        return self.rows[position]
+
+    @property
+    def features(self) -> np.ndarray:
+        return np.stack([row.features["image"] for row in self.rows])
+
+
+class Experiment:
+    def __init__(self, folders: list[Path], choices: Choices, train_rows: int | None) -> None:
+        self.device = local_device()
+        self.base = choices.resolve(choices.for_new_agent(lambda: False), new=True)[0]
+        self.runner = load_method(self.base).runner(self.device)
+        self.train: dict[str, Split] = {}
+        self.test: dict[str, Split] = {}
+        for folder in folders:
+            train, test = Checker(self.base.reading).domain(find_files(Location.of(folder)))
+            train = train.take(np.random.default_rng(0).permutation(len(train))[:train_rows])
+            for splits, rows in ((self.train, train), (self.test, test)):
+                # Class names carry their domain, so that no answer is right by a shared name.
+                samples = [
+                    replace(sample, answers=(f"{folder.name}/{sample.answers[0]}",))
+                    for shard in rows.shards()
+                    for _, sample in shard
+                ]
+                labels = np.array([sample.answers[0] for sample in samples])
+                splits[folder.name] = Split(self.runner.encode(samples, answers=True), labels)
+        self.names = list(self.train)
+        moments = {name: {"image": Moments.of(s.features)} for name, s in self.train.items()}
+        self.routers = [
+            Router.solve({n: moments[n].copy for n in self.names[:count]}, self.base.router)
+            for count in range(1, len(self.names) + 1)
+        ]
+
+    def run(self, variant: str, seed: int) -> None:
+        changes = {f"{loss}_weight": 0 for loss in LOSSES if loss not in VARIANTS[variant]}
+        lear = self.base.lear.model_copy(update={**changes, "isolate": variant == "isolated"})
+        train = self.base.train.model_copy(update={"seed": seed})
+        settings = self.base.model_copy(update={"lear": lear, "train": train})
+        experts: dict[str, Weights] = {}
+        shared, when_new = None, []
+        for stage, name in enumerate(self.names):
+            split = self.train[name]
+            lesson = Lesson(split, True, tuple(np.unique(split.labels).tolist()), shared=shared)
+            if experts and variant == "CB":  # One head for all domains, which gains their classes.
+                lesson = replace(lesson, start=experts[self.names[stage - 1]])
+            elif experts:
+                nearest = experts[self.nearest(self.routers[stage - 1], split)]
+                lesson = replace(lesson, nearest=nearest, earlier=tuple(experts.values()))
+            weights = self.fit(settings, lesson, one_branch=variant == "SBE")
+            shared, experts[name] = weights.get("shared"), weights["expert"]
+            if variant == "CB":
+                experts = dict.fromkeys(experts, weights["expert"])
+            when_new.append(self.accuracy(name, self.per_image(name, stage), experts, shared))
+
+        selections = {"": lambda name: self.per_image(name, -1)}
+        if variant == "LEAR" and seed == 0:
+            chance = random.Random(0)
+            selections[", random expert"] = lambda n: chance.choices(
+                self.names, k=len(self.test[n])
+            )
+            selections[", one expert per test set"] = lambda n: (
+                [self.nearest(self.routers[-1], self.test[n])] * len(self.test[n])
+            )
+        for label, select in selections.items():
+            final = [self.accuracy(name, select(name), experts, shared) for name in self.names]
+            title = variant + label + (f", seed {seed}" if seed else "")
+            print_row(title, final, None if label else when_new)
+
+    def fit(self, settings: Settings, lesson: Lesson, one_branch: bool) -> dict[str, Weights]:
+        torch.manual_seed(settings.train.seed)
+        dtype = training_dtype(settings.train.dtype, self.device)
+        trainee = load_method(settings).trainee(lesson, self.device, dtype)
+        if one_branch:
+            trainee.branches.local_top = trainee.branches.global_top
+        schedule = Schedule(len(lesson.rows), settings.train)
+        stepper = PlainStepper(trainee, settings.train, 1, dtype)
+        peaks = [group["lr"] for group in stepper.optimizer.param_groups]
+        for step, batch in enumerate(schedule.batches()):
+            for group, peak in zip(stepper.optimizer.param_groups, peaks, strict=True):
+                group["lr"] = peak * schedule.rate(step)
+            stepper.accumulate([lesson.rows.read(row).tensors for row in batch], 1 / len(batch))
+        return {k: Weights(checksum(files), files.copy) for k, files in trainee.export().items()}
+
+    def per_image(self, name: str, stage: int) -> list[str]:
+        return [r.expert for r in self.routers[stage].route({"image": self.test[name].features})]
+
+    def nearest(self, router: Router, split: Split) -> str:
+        return router.names[router.costs({"image": split.features}).mean(0).argmin()]
+
+    def accuracy(
+        self, name: str, chosen: list[str], experts: dict[str, Weights], shared: Weights | None
+    ) -> float:
+        pairs = zip(self.test[name].rows, chosen, strict=True)
+        answers = [Generation(row, ((experts[expert], 1.0),), shared) for row, expert in pairs]
+        for start in range(0, len(answers), 50):
+            self.runner.start(answers[start : start + 50])
+        return 100 * float(np.mean([answer.text for answer in answers] == self.test[name].labels))
+
+    def baselines(self) -> None:
+        tests = self.test.values()
+        probes = [
+            LogisticRegression(max_iter=500).fit(split.features, split.labels)
+            for split in self.train.values()
+        ]
+        scores = [100 * p.score(t.features, t.labels) for p, t in zip(probes, tests, strict=True)]
+        print_row("Linear probe, domain given", scores, None)
+        classify = ranpac(
+            np.vstack([split.features for split in self.train.values()]),
+            np.concatenate([split.labels for split in self.train.values()]),
+        )
+        print_row("RanPAC", [100 * np.mean(classify(t.features) == t.labels) for t in tests], None)
+        chosen = [100 * np.mean(np.array(self.per_image(n, -1)) == n) for n in self.names]
+        print_row("(expert selection)", chosen, None)
+
+
+def ranpac(features: np.ndarray, labels: np.ndarray):
+    """Ridge over all classes on 10,000 random ReLU features, with λ chosen on a fifth of the rows."""
+    chance = np.random.default_rng(0)
+    projection = chance.standard_normal((features.shape[1], 10_000), np.float32)
+    hidden = np.maximum(features @ projection, 0)
+    classes, indices = np.unique(labels, return_inverse=True)
+    kernel, targets = (hidden @ hidden.T).astype(np.float64), np.eye(len(classes))[indices]
+
+    def solve(rows: np.ndarray, ridge: float) -> np.ndarray:
+        return np.linalg.solve(kernel[rows][:, rows] + ridge * np.eye(rows.sum()), targets[rows])
+
+    held = chance.random(len(labels)) < 0.2
+    ridge = min(
+        10.0 ** np.arange(4, 9),
+        key=lambda r: np.square(kernel[held][:, ~held] @ solve(~held, r) - targets[held]).mean(),
+    )
+    weights = hidden.T @ solve(np.ones_like(held), ridge)
+    return lambda rows: classes[(np.maximum(rows @ projection, 0) @ weights).argmax(1)]
+
+
+def print_row(title: str, final: list[float], when_new: list[float] | None) -> None:
+    cells = [f"{value:.1f}" for value in (*final, np.mean(final))]
+    change = f"{np.mean(np.subtract(final, when_new)[:-1]):.1f}" if when_new else ""
+    print("|", " | ".join([title, *cells, change]), "|", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("domains", type=Path, nargs="+")
+    parser.add_argument("--set", action="append", default=[])
+    parser.add_argument("--validation", action="store_true")
+    parser.add_argument("--train-rows", type=int, help="Train on at most this many per domain.")
+    parser.add_argument("--only", action="append", choices=list(VARIANTS))
+    arguments = parser.parse_args()
+    changes = overrides(arguments.set + ["data.holdout=0.25"] * arguments.validation)
+    experiment = Experiment(
+        arguments.domains, Choices.of("cpu-lear", changes), arguments.train_rows
+    )
+    print("| |", " | ".join(experiment.names), "| MFN | BWT |")
+    print("|---" * (len(experiment.names) + 3) + "|")
+    experiment.baselines()
+    for variant in arguments.only or VARIANTS:
+        for seed in range(3 if variant in ("CBE", "LEAR") and not arguments.only else 1):
+            experiment.run(variant, seed)
+
+
+if __name__ == "__main__":
+    main()

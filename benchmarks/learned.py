@@ -1,0 +1,54 @@
+"""A learned agent, opened for measuring."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from cfr_ray.data.checking import Checker
+from cfr_ray.data.location import Location
+from cfr_ray.data.rows import Rows
+from cfr_ray.data.sample import Sample
+from cfr_ray.data.sources import find_files
+from cfr_ray.evaluation.record import Record
+from cfr_ray.registry.home import Home
+from cfr_ray.registry.manifest import Release
+from cfr_ray.registry.store import Registry
+from cfr_ray.routing.moments import DomainMoments, load_moments
+from cfr_ray.routing.router import Router
+
+
+def in_order(rows: Rows) -> list[Sample]:
+    return [sample for _, sample in sorted(row for shard in rows.shards() for row in shard)]
+
+
+@dataclass
+class Learned:
+    home: str
+
+    @cached_property
+    def release(self) -> Release:
+        return Registry(Home.find(self.home), "default").release("challenger")
+
+    @cached_property
+    def moments(self) -> dict[str, DomainMoments]:
+        read = self.release.artifacts.read
+        return {
+            d.name: load_moments(read(d.moments, d.name)) for d in self.release.manifest.domains
+        }
+
+    @cached_property
+    def records(self) -> dict[str, Record]:
+        read = self.release.artifacts.read
+        tests = {domain.name: domain.tests[0] for domain in self.release.manifest.domains}
+        return {n: Record.load(read(t.features, n), read(t.answers, n)) for n, t in tests.items()}
+
+    def rows(self, name: str) -> tuple[Rows, Rows]:
+        """A domain's training and test rows, from where they were learned."""
+        manifest = self.release.manifest
+        files = find_files(Location.of(manifest.domain(name).trainings[0].uri))
+        return Checker(manifest.settings.reading).domain(files)
+
+    def router(self, moments: dict[str, DomainMoments] | None = None, **settings: object) -> Router:
+        readers = {name: each.copy for name, each in (moments or self.moments).items()}
+        return Router.solve(
+            readers, self.release.manifest.settings.router.model_copy(update=settings)
+        )

@@ -1,0 +1,8 @@
+"""`ray job submit --working-dir . -- python jobs/evaluate.py …` takes the arguments of `cfr evaluate`."""
+
+import sys
+
+from cfr_ray.cli.main import main
+
+if __name__ == "__main__":
+    main(["evaluate", *sys.argv[1:]])

@@ -1,0 +1,96 @@
+import os
+import shutil
+from pathlib import Path
+
+# Before any library is imported: nothing here may reach a cluster, a server or a cloud.
+for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "CFR_HOME", "CFR_API_KEY"):
+    os.environ.pop(name, None)
+os.environ.update(
+    AWS_ACCESS_KEY_ID="test",
+    AWS_SECRET_ACCESS_KEY="test",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_EC2_METADATA_DISABLED="true",
+    OMP_WAIT_POLICY="passive",
+)
+
+import pytest  # noqa: E402
+from hypothesis import settings  # noqa: E402
+
+from cfr_ray import Agent  # noqa: E402
+from cfr_ray.process import collect_garbage_rarely  # noqa: E402
+from tests import tiny  # noqa: E402
+
+collect_garbage_rarely()
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def llava(tmp_path_factory):
+    return tiny.save_llava(tmp_path_factory.mktemp("llava"))
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    return tiny.save_chat_model(tmp_path_factory.mktemp("chat"))
+
+
+@pytest.fixture(scope="session")
+def vit(tmp_path_factory):
+    return tiny.save_vit(tmp_path_factory.mktemp("vit"))
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the benchmark data is not beside this checkout")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    from cfr_ray.cluster import ray_session
+
+    with ray_session():
+        yield
+
+
+@pytest.fixture(scope="session")
+def domains(tmp_path_factory):
+    root = tmp_path_factory.mktemp("domains")
+    return {
+        "bins": tiny.write_domain(root / "bins", "which bin is this", ["yes", "no", "word"]),
+        "colour": tiny.write_domain(root / "colour", "what colour", ["red", "green", "blue"]),
+        "mixed": tiny.write_domain(
+            root / "mixed", "say how many", ["a", "of", "the"], images="some", train=11
+        ),
+    }
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory, ray_cluster, llava, domains):
+    """Release 1 knows bins, and release 2 colour as well. Tests only read this agent.
+
+    The first domain's training rows are gone before the second is learned.
+    """
+    root = tmp_path_factory.mktemp("trained")
+    bins = shutil.copytree(domains["bins"], root / "bins")
+    home = root / "a home"
+    first = {"backbone.model": llava, **tiny.LASTING, **tiny.TRAINING}
+    Agent(home=home).learn(bins, config="cpu", overrides=first)
+    (bins / "train.jsonl").unlink()
+    agent = Agent(home=home)
+    agent.learn(domains["colour"], overrides=tiny.TRAINING)
+    return agent
+
+
+@pytest.fixture(scope="session")
+def exported(trained, tmp_path_factory):
+    return Path(trained.export(tmp_path_factory.mktemp("exports") / "agent").folder)
+
+
+@pytest.fixture
+def agent(trained, tmp_path):
+    """A copy of `trained`, to change."""
+    return Agent(home=shutil.copytree(trained.home, tmp_path / "home"))

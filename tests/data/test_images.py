@@ -1,0 +1,52 @@
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from cfr_ray import DataError
+from cfr_ray.data.image_files import picture_of
+from cfr_ray.data.images import Picture
+
+
+def loaded(image, kind="PNG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return Picture("x", file.getvalue()).load()
+
+
+def test_exif_rotation_is_applied():
+    image, exif = Image.new("RGB", (4, 2)), Image.Exif()
+    image.putpixel((0, 0), (255, 0, 0))
+    exif[0x0112] = 6
+    upright = loaded(image, exif=exif)
+    assert (upright.size, upright.getpixel((1, 0))) == ((2, 4), (255, 0, 0))
+
+
+@pytest.mark.parametrize(
+    ("image", "kind", "options", "colour"),
+    [
+        (Image.new("L", (2, 2), 90), "PNG", {}, (90, 90, 90)),
+        (Image.new("RGB", (2, 2), "red").convert("P"), "GIF", {}, (255, 0, 0)),
+        (Image.new("P", (2, 2), 0), "PNG", {"transparency": 0}, (255, 255, 255)),
+        (Image.new("CMYK", (2, 2), (0, 255, 255, 0)), "TIFF", {}, (255, 0, 0)),
+        (Image.new("RGBA", (2, 2), (0, 0, 0, 0)), "PNG", {}, (255, 255, 255)),
+        (Image.new("LA", (2, 2), (0, 51)), "PNG", {}, (204, 204, 204)),
+    ],
+)
+def test_every_mode_becomes_rgb_on_white(image, kind, options, colour):
+    assert loaded(image, kind, **options).getpixel((0, 0)) == colour
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype"), [("PNG", "uint16"), ("TIFF", "uint16"), ("TIFF", "float32")]
+)
+@pytest.mark.parametrize("top", [4095, 65535])
+def test_deep_images_are_scaled_and_not_clipped(kind, dtype, top):
+    image = Image.fromarray(np.array([[0, top // 3, top]], dtype))
+    assert np.asarray(loaded(image, kind))[0, :, 0].tolist() == [0, 85, 255]
+    assert np.asarray(picture_of(image).load())[0, :, 0].tolist() == [0, 85, 255]
+
+
+def test_too_many_pixels_are_refused():
+    with pytest.raises(DataError, match="image too large"):
+        loaded(Image.new("1", (9000, 9000)))

@@ -1,0 +1,120 @@
+import httpx2 as httpx
+import pytest
+import torch
+from PIL import ImageOps
+
+from cfr_ray import Agent, InputError, Settings
+from cfr_ray.data.images import Picture
+from cfr_ray.data.sample import Sample, question_sample
+from cfr_ray.lear.expert import Expert
+from cfr_ray.method import Generation, Lesson, Weights, load_method
+from tests import browser, tiny
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def classifier(ray_cluster, vit, tmp_path_factory):
+    """The poster's shared form. Its second domain has two workers, and ends on a batch of one."""
+    root = tmp_path_factory.mktemp("lear")
+    for split, count in (("train", 11), ("test", 3)):
+        for colour in tiny.COLOURS:
+            for name, label in (("bright", colour), ("faded", f"<b>{colour}</b>".replace("/", ""))):
+                (folder := root / name / split / label).mkdir(parents=True)
+                for number in range(count):
+                    image = tiny.picture(colour, f"{split}{number}")
+                    (image if name == "bright" else ImageOps.invert(image)).save(
+                        folder / f"{number}.png"
+                    )
+    agent = Agent(home=root / "home")
+    first = {
+        "method": "lear",
+        "backbone.model": vit,
+        "lear": {"isolate": False, "blocks": 1, "width": 8},
+    }
+    agent.learn(root / "bright", overrides=first)
+    agent.learn(root / "faded", overrides={"train.workers": 2})
+    return agent, root
+
+
+def test_domains_are_learned_in_turn_and_old_rows_are_answered_afresh(classifier):
+    agent, root = classifier
+    evaluation = agent.evaluate()
+    assert evaluation.matrix == [[100, None], [100, 100]]
+    assert (evaluation.routing, evaluation.unanswered) == (
+        {"bright": 100, "faded": 100},
+        {"bright": 0, "faded": 0},
+    )
+    folders = [agent.export(root / f"export{n}", release=n).folder for n in (1, 2)]
+    shared, expert = (
+        [(root / folder / file).read_bytes() for folder in folders]
+        for file in ("shared/branches.safetensors", "experts/bright/expert.safetensors")
+    )
+    assert shared[0] != shared[1] and expert[0] == expert[1]
+    assert agent.ask(images=tiny.png("blue")).answer == "blue"
+    with pytest.raises(InputError, match="exactly one"):
+        agent.ask("no image")
+
+
+def test_it_is_served_by_chat_by_classify_and_on_the_page(classifier):
+    agent, root = classifier
+    with agent.serve(port=0) as url:
+        chat = httpx.post(
+            f"{url}/v1/chat/completions", json={"messages": tiny.user("", tiny.png())}, timeout=60
+        )
+        assert chat.json()["choices"][0]["message"]["content"] == "red"
+        body = {"image": tiny.data_uri(tiny.png()), "top_k": 2}
+        first, second = httpx.post(f"{url}/v1/classify", json=body, timeout=60).json()["labels"]
+        assert first["label"] == "red" and 1 > first["probability"] > 0.5 > second["probability"]
+        with browser.page_at(url) as page:
+            browser.choose_image(page, (root / "faded/test/<b>red<b>/0.png").read_bytes())
+            browser.ask(page)
+            assert (page.inner_text("#expert"), page.inner_text("#answer")) == (
+                "Expert: faded",
+                "<b>red<b>",
+            )
+            assert page.locator("#labels .bar").count() == 3
+
+
+def method_of(vit, **lear):
+    lear = {"blocks": 1, "width": 8, "probe_start": False, **lear}
+    return load_method(
+        Settings(method="lear", backbone={"model": str(vit)}, lear=lear, router={"reject_rate": 0})
+    )
+
+
+def encoded(runner):
+    asked = [question_sample("", [Picture("i", tiny.png(colour))]) for colour in tiny.COLOURS]
+    samples = [Sample(s.turns, s.images, (c,)) for s, c in zip(asked, tiny.COLOURS, strict=True)]
+    return runner.encode(samples, answers=True)
+
+
+def test_an_isolated_expert_carries_its_blocks_and_answers_as_it_trained(vit):
+    method = method_of(vit, isolate=True)
+    runner = method.runner(CPU)
+    rows = encoded(runner)
+    trainee = method.trainee(Lesson([], True, tuple(tiny.COLOURS)), CPU, torch.float32)
+    for weight in trainee.branches.parameters():
+        weight.data += torch.randn_like(weight) / 5
+    (files,) = trainee.export().values()
+    runner.start([answer := Generation(rows[0], ((Weights("x", files.copy), 1.0),))])
+    expected = trainee.expert(*trainee.branches(rows[0].tensors["hidden"][None].clone())).softmax(
+        1
+    )[0]
+    assert list(answer.probabilities.values()) == pytest.approx(expected.tolist(), abs=1e-5)
+
+
+def test_a_new_expert_starts_from_the_nearest_and_each_loss_counts(vit):
+    nearest = Expert(64, 8, ["red", "other"])
+    stored = Weights("x", nearest.dump)
+    lesson = Lesson([], True, tuple(tiny.COLOURS), nearest=stored, earlier=(stored,))
+    rows, losses = [row.tensors for row in encoded(method_of(vit).runner(CPU))], set()
+    for used in (None, "mi", "kl", "hsic"):
+        weights = {f"{name}_weight": 100.0 * (name == used) for name in ("mi", "kl", "hsic")}
+        torch.manual_seed(0)
+        trainee = method_of(vit, **weights).trainee(lesson, CPU, torch.float32)
+        trainee.branches.local_top.norm.bias.data += 0.1
+        losses.add(trainee(rows).item())
+    assert len(losses) == 4
+    assert torch.equal(trainee.expert.transform.weight, nearest.transform.weight)
+    assert torch.equal(trainee.expert.classifier.weight[2], nearest.classifier.weight[0])

@@ -1,0 +1,224 @@
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from mlflow import MlflowClient
+from sklearn.linear_model import Ridge
+
+from cfr_ray import Agent, DataError, InputError, SettingsError
+from cfr_ray.routing.router import Router
+from tests import tiny
+from tests.plain import Plain
+from tests.processes import wait_until
+
+
+def rows_of(folder, split):
+    rows = tiny.read_rows(folder / f"{split}.jsonl")
+    return [
+        (r["question"], [(folder / r["image"]).read_bytes()] if "image" in r else []) for r in rows
+    ]
+
+
+def test_both_domains_are_learned_and_the_first_is_intact(trained):
+    evaluation = trained.evaluate()
+    assert (evaluation.domains, evaluation.stages) == (["bins", "colour"], [1, 2])
+    assert evaluation.matrix == [[100, None], [100, 100]]
+    assert evaluation.routing == {"bins": 100, "colour": 100}
+    assert evaluation.metrics == {"MFT": 100, "MFN": 100, "MAA": 100, "BWT": 0}
+    first, second = trained.status(release=1), trained.status()
+    assert (second.release, second.champion, second.domains[0].rows) == (2, 2, 24)
+    assert first.domains[0] == second.domains[0]  # Reading checks the bytes against this checksum.
+    assert trained.ask("which bin is this", tiny.png("green")).answer == "no"
+
+
+def test_an_expert_answers_the_same_in_plain_peft(trained, exported, llava, domains):
+    plain = Plain(llava, exported / "experts/colour")
+    for question, images in rows_of(domains["colour"], "test")[:3] + rows_of(
+        domains["mixed"], "test"
+    ):
+        assert trained.ask(question, images, expert="colour").answer == plain.answer(
+            question, images
+        )
+
+
+def test_mlflow_has_the_settings_the_loss_curve_and_the_review(trained):
+    client = MlflowClient(*[f"sqlite:///{trained.home}/mlflow.db"] * 2)
+    version = client.get_model_version_by_alias("default", "champion")
+    run = client.get_run(version.run_id)
+    losses = [point.value for point in client.get_metric_history(version.run_id, "loss")]
+    assert len(losses) == 48 and losses[-1] < losses[0] / 10
+    assert (run.data.params["train.epochs"], run.data.metrics["MFN"]) == ("8", 100)
+    assert version.tags["accuracy.bins"] == "100.0 → 100.0"
+    assert "learn colour" in version.description
+
+
+def test_the_home_holds_no_training_questions_or_pixels(trained, domains):
+    stored = b"".join(file.read_bytes() for file in trained.home.rglob("*") if file.is_file())
+    for question, (image,) in rows_of(domains["bins"], "train") + rows_of(
+        domains["colour"], "train"
+    ):
+        assert question.encode() not in stored and image[60:120] not in stored
+    assert not [file for file in (trained.home / "cache").rglob("*") if file.is_file()]
+
+
+def test_ridge_from_stored_moments_equals_scikit_learn_on_plain_features(
+    agent, llava, domains, tmp_path
+):
+    released = agent.reroute({"router.kind": "ridge"})
+    folder = tmp_path / agent.export(tmp_path / "out", release=released.release).folder / "router"
+    weights = Router.load({file.name: file.read_bytes() for file in folder.iterdir()}).arrays[
+        "weights"
+    ]
+    plain, rows = (
+        Plain(llava),
+        rows_of(domains["bins"], "train") + rows_of(domains["colour"], "train"),
+    )
+    features = np.array([plain.feature(*row) for row in rows], np.float64)
+    ridge = Ridge(0.1, fit_intercept=False).fit(features, np.eye(2).repeat(24, 0))
+    np.testing.assert_allclose(weights, ridge.coef_.T, atol=1e-4)
+    scores = agent.ask(*rows[0], release=released.release).scores
+    np.testing.assert_allclose(list(scores.values()), ridge.predict(features[:1])[0], atol=1e-4)
+
+
+def test_two_learns_at_once_both_land_and_the_order_leaves_no_trace(
+    trained, exported, llava, domains, tmp_path
+):
+    def enrol(name):
+        return Agent(home=tmp_path / "home").learn(
+            domains[name] / "train.jsonl",
+            config="cpu",
+            overrides={"backbone.model": llava, **tiny.LASTING},
+            adapter=exported / "experts" / name,
+        )
+
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(enrol, "colour")
+        wait_until((tmp_path / "home/cache").exists)
+        last = max([enrol("bins"), first.result()], key=lambda released: released.release)
+    assert [domain.name for domain in last.domains] == ["colour", "bins"]
+    assert last.router_sha256 == trained.status().router_sha256
+    assert last.evaluation.matrix == [[None, None], [None, None]]
+    assert Agent(home=tmp_path / "home").ask("what colour", tiny.png("blue")).answer == "blue"
+
+
+@pytest.mark.parametrize("file_is_there", [False, True])
+def test_rows_that_a_new_domain_takes_are_answered_again_or_count_as_wrong(
+    agent, exported, domains, tmp_path, file_is_there
+):
+    # A domain made of colour's very test rows takes them all. Its expert has bins' answers.
+    thief = shutil.copytree(domains["colour"], tmp_path / "thief") / "test.jsonl"
+    real = domains["colour"] / "test.jsonl"
+    hidden = real if file_is_there else real.rename(real.with_name("hidden"))
+    try:
+        released = agent.learn(f"thief={thief}", adapter=exported / "experts/bins")
+    finally:
+        hidden.rename(real)
+    evaluation = released.evaluation
+    assert evaluation.traffic["colour"] == {"thief": 9}
+    assert evaluation.unanswered == {"bins": 0, "colour": 0 if file_is_there else 9}
+    assert evaluation.matrix[-1] == [100, 0 if file_is_there else None, None]
+    assert (released.promoted, released.champion, released.challenger) == (False, 2, 3)
+    assert (
+        "colour fell from 100.0 to 0.0" if file_is_there else "no longer be scored"
+    ) in released.reason
+    assert (agent.rollback().challenger, agent.promote(3).champion) == (2, 3)
+
+
+def test_extend_adds_moments_and_tests_and_skips_bad_rows_on_request(agent, tmp_path):
+    more = tiny.write_domain(
+        tmp_path / "more", "what colour", ["red", "green", "blue"], train=6, first=99
+    )
+    with (more / "train.jsonl").open("a") as file:
+        file.write('{"question": "no answer"}\n')
+    before = agent.status().domains[1]
+    gentle = {"train.max_steps": 1, "train.learning_rate": 1e-4, "train.deepspeed": False}
+    released = agent.learn(f"colour={more}", extend=True, skip_bad_rows=True, overrides=gentle)
+    after = released.domains[1]
+    assert after.rows == 30 and after.expert_sha256 != before.expert_sha256
+    # One gentle step can only score this well by starting from the old expert.
+    assert released.evaluation.matrix[-1] == [100, 100]
+    assert released.evaluation.traffic["colour"] == {"colour": 18}
+    client = MlflowClient(*[f"sqlite:///{agent.home}/mlflow.db"] * 2)
+    run = client.get_run(client.get_model_version("default", "3").run_id)
+    assert (run.data.metrics["skipped_rows"], run.data.tags["skipped/no answer"]) == (1, "1")
+
+
+def test_predict_answers_in_input_order_as_ask_does(trained, exported, domains, tmp_path):
+    names = ["colour", "bins"] * 20
+    rows = [
+        {
+            "id": 100 - n,
+            "question": tiny.read_rows(domains[name] / "test.jsonl")[0]["question"],
+            "image": str(domains[name] / f"images/{n * 7 % 33}.png"),
+        }
+        for n, name in enumerate(names)
+    ]
+    (tmp_path / "in.json").write_text(json.dumps(rows))
+    result = Agent(home=exported).predict(tmp_path / "in.json", tmp_path / "out.jsonl")
+    assert result.experts == {"colour": 20, "bins": 20}
+    for row, line in zip(rows, tiny.read_rows(tmp_path / "out.jsonl"), strict=True):
+        asked = trained.ask(row["question"], row["image"])
+        assert (line["id"], line["answer"], line["expert"]) == (
+            row["id"],
+            asked.answer,
+            asked.expert,
+        )
+        assert line["familiarity"] == pytest.approx(asked.familiarity, abs=1e-2)
+
+
+def test_the_same_learn_again_is_skipped(agent, domains):
+    released = agent.learn(domains["colour"], overrides=tiny.TRAINING)
+    assert (released.release, released.learned) == (2, [])
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        ({"question": "q", "answer": "a", "image": "gone.png"}, "row 2: image not found"),
+        ({"question": "q", "answer": "a", "image": "bad.jsonl"}, "row 2: broken image"),
+        ({"question": "q"}, "row 2: no answer"),
+        ({"question": "q " * 600, "answer": "a"}, "row 2: too long for the model"),
+    ],
+)
+def test_a_bad_row_in_a_later_domain_stops_all_before_training(
+    agent, domains, tmp_path, row, cause
+):
+    (tmp_path / "bad.jsonl").write_text('{"question": "q", "answer": "a"}\n' + json.dumps(row))
+    with pytest.raises(DataError, match=f"bad.jsonl {cause}"):
+        agent.learn(domains["mixed"], tmp_path / "bad.jsonl")
+    assert agent.status(release="challenger").release == 2
+
+
+def test_conflicts_with_what_is_known_are_refused(agent, domains, chat_model, tmp_path):
+    unfit = tiny.save_adapter(chat_model, tmp_path / "adapter", 0)
+    for data, options, message in [
+        (f"bins={domains['mixed']}", {}, "already learned from other data"),
+        (domains["colour"], {}, "other training settings"),
+        (domains["mixed"], {"extend": True}, "not learned yet"),
+        (f"auto={domains['mixed']}", {}, "cannot name"),
+        (domains["mixed"], {"adapter": unfit}, "does not fit"),
+        (domains["mixed"], {"overrides": {"train.workers": 99}}, "Lower train.workers"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            agent.learn(data, **options)
+    with pytest.raises(SettingsError, match="neither a folder nor a model"):
+        Agent(home=tmp_path / "new").learn(
+            domains["bins"], overrides={"backbone.model": "/no/such/model"}
+        )
+    assert not (tmp_path / "new").exists()
+
+
+@pytest.mark.parametrize("preset", ["cpu", "cpu-text"])
+def test_a_real_model_learns_a_code_word(ray_cluster, tmp_path, preset):
+    seeing = preset == "cpu"
+    folder = tiny.write_domain(
+        tmp_path / "d", "Which bay?", ["zulu"] * 3, images=seeing, train=2, test=0
+    )
+    agent = Agent(home=tmp_path / "home")
+    quick = {"train.epochs": 10, "train.learning_rate": 1e-3, "expert.projector": False}
+    agent.learn(folder, config=preset, overrides=quick)
+    question = ("Which bay?", [tiny.png()]) if seeing else ("Which bay? 7 red", [])
+    assert agent.ask(*question, max_tokens=4).answer == "zulu"
+    assert agent.ask(*question, max_tokens=4, expert="base").answer != "zulu"

@@ -1,0 +1,139 @@
+import errno
+import json
+import shutil
+import sqlite3
+from pathlib import Path
+
+import mlflow
+import pytest
+
+from cfr_ray import Agent, InputError, NotFoundError, Settings, StorageError
+from cfr_ray.pipeline.cache import Cache
+from cfr_ray.registry.home import Home
+from cfr_ray.registry.manifest import Manifest
+from tests import tiny
+from tests.processes import python
+
+
+def everything_in(folder):
+    return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
+
+
+def test_forgetting_a_domain_equals_never_learning_it_and_spares_the_original(agent, trained):
+    original = everything_in(trained.home)
+    forgotten = agent.forget("colour")
+    assert forgotten.router_sha256 == agent.status(release=1).router_sha256
+    assert (forgotten.champion, forgotten.evaluation.matrix) == (3, [[100], [100]])
+    assert everything_in(trained.home) == original
+    assert str(trained.home).encode().replace(b" ", b"%20") + b"/" not in b"".join(
+        row[0].encode()
+        for row in sqlite3.connect(agent.home / "mlflow.db").execute(
+            "SELECT artifact_uri FROM runs"
+        )
+    )
+    with pytest.raises(NotFoundError, match="no domain 'colour'"):
+        agent.forget("colour")
+
+
+def test_purge_deletes_a_domain_everywhere_and_can_be_finished_after_a_crash(agent, monkeypatch):
+    expert = agent.status().domains[1].expert_sha256
+    with monkeypatch.context() as patch:
+        patch.setattr("cfr_ray.pipeline.purge.sweep", lambda _: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            agent.forget("colour", purge=True)
+    assert [domain.name for domain in agent.status().domains] == ["bins"]
+    assert agent.forget("colour", purge=True).release == 3
+    assert [release.ended for release in agent.releases().releases] == [
+        None,
+        "colour was purged.",
+        None,
+    ]
+    with pytest.raises(NotFoundError, match="has ended"):
+        agent.promote(2)
+    stored = b"".join(everything_in(agent.home).values())
+    for trace in (expert, "accuracy.colour", "accuracy/colour", "learn colour", '"green"'):
+        assert trace.encode() not in stored
+    assert not list(agent.home.rglob(expert))
+    assert agent.ask("which bin is this", tiny.png()).answer == "yes"
+
+
+def test_rollback_goes_back_one_release_and_gc_deletes_what_is_left_over(agent):
+    expert = agent.status().domains[1].expert_sha256
+    status = agent.rollback()
+    assert (status.champion, status.challenger) == (1, 1)
+    with pytest.raises(InputError, match="none before it"):
+        agent.rollback()
+    assert agent.gc(keep=1).ended == [] and list(agent.home.rglob(expert))
+    assert agent.gc(keep=0).ended == [2] and not list(agent.home.rglob(expert))
+    assert agent.ask("which bin is this", tiny.png()).answer == "yes"
+
+
+def test_manual_review_waits_until_the_alias_moves_in_mlflow(agent):
+    released = agent.reroute({"review.mode": "manual"})
+    assert (released.promoted, released.champion, released.challenger) == (False, 2, 3)
+    uri = f"sqlite:///{agent.home}/mlflow.db"
+    mlflow.MlflowClient(uri, uri).set_registered_model_alias("default", "champion", "3")
+    assert agent.status().release == 3
+
+
+def test_a_full_disk_leaves_the_champion_whole(agent, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before = agent.status()
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", full)
+        with pytest.raises(OSError, match="No space"):
+            agent.reroute({"router.kind": "ridge"})
+    assert agent.status() == before
+    assert not list(agent.home.rglob("draft-*"))
+
+
+def test_a_damaged_artifact_is_named(agent):
+    (folder,) = agent.home.rglob(agent.status().domains[0].expert_sha256)
+    with (folder / "adapter_model.safetensors").open("ab") as file:
+        file.write(b"\0")
+    with pytest.raises(StorageError, match=f"the expert bins are damaged: artifact {folder.name}"):
+        agent.ask("which bin is this", tiny.png())
+
+
+def test_a_release_in_a_newer_format_is_refused():
+    with pytest.raises(StorageError, match=r"format 2.*Upgrade"):
+        Manifest.load({"manifest.json": json.dumps({"format": 2}).encode()})
+
+
+def test_a_home_from_an_older_mlflow_is_backed_up_and_migrated(agent):
+    from alembic import command
+    from mlflow.store.db.utils import _get_alembic_config
+
+    command.downgrade(_get_alembic_config(f"sqlite:///{agent.home}/mlflow.db"), "-1")
+    assert agent.status().release == 2
+    assert len(list(agent.home.glob("mlflow.db.backup-*"))) == 1
+
+
+def test_a_dead_runs_cache_is_cleared_and_a_live_runs_is_not(tmp_path):
+    cache = Cache(Home(tmp_path), "default", Settings())
+    dead = tmp_path / "cache/rows/dead"
+    with cache.scratch() as live:
+        (live / "rows").write(b"data")
+        dead.mkdir()
+        cache.clear_dead_runs()
+        assert (live / "rows").is_file() and not dead.exists()
+    assert not live.is_folder()
+
+
+def test_an_export_answers_when_moved_and_opens_without_mlflow(exported, tmp_path):
+    moved = shutil.copytree(exported, tmp_path / "moved")
+    assert Agent(home=moved).ask("what colour", tiny.png("green")).answer == "green"
+    code = f"import sys, cfr_ray; cfr_ray.Agent(home={str(moved)!r}).status(); print('mlflow' in sys.modules)"
+    assert python(code).stdout.strip() == "False"
+    with pytest.raises(InputError, match="is an export"):
+        Agent(home=moved).forget("bins")
+
+
+def test_the_champion_predicts_as_an_mlflow_model(agent, monkeypatch):
+    agent.status()  # Opening a copy points it at its own artifacts.
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{agent.home}/mlflow.db")
+    model = mlflow.pyfunc.load_model("models:/default@champion")
+    answers = model.predict([{"question": "what colour", "image": tiny.png("blue")}])
+    assert answers[["answer", "expert", "release"]].values.tolist() == [["blue", "colour", 2]]

@@ -1,0 +1,126 @@
+"""Ray Train's expert against one trained by a plain PEFT loop on the same batches."""
+
+from contextlib import suppress
+
+import numpy as np
+import peft
+import psutil
+import pytest
+import safetensors.torch
+import torch
+
+from cfr_ray import Settings, TrainingError
+from cfr_ray.data.checking import Checker
+from cfr_ray.data.location import Location
+from cfr_ray.data.sources import find_files
+from cfr_ray.method import Lesson, load_method
+from cfr_ray.pipeline.encoded_rows import EncodedRows, write_shard
+from cfr_ray.pipeline.schedule import Schedule
+from cfr_ray.pipeline.train import train_expert
+from tests.plain import Plain
+
+
+def settings_of(llava, **train):
+    # 11 rows in batches of 5 end on a batch of one, which leaves a second worker idle.
+    train = {"epochs": 2, "batch_size": 5, "learning_rate": 1e-2, "dtype": "float32", **train}
+    return Settings(backbone={"model": str(llava)}, expert={"rank": 4, "alpha": 8}, train=train)
+
+
+@pytest.fixture(scope="module")
+def samples(domains):
+    rows, _ = Checker(Settings().data).domain(find_files(Location.of(domains["mixed"])))
+    return [sample for shard in rows.shards() for _, sample in shard]
+
+
+@pytest.fixture
+def train(ray_cluster, samples, tmp_path):
+    def run(settings, advance=lambda steps: None):
+        runner, folder = load_method(settings).runner(torch.device("cpu")), Location.of(tmp_path)
+        rows = EncodedRows(folder, write_shard(folder, 0, runner.encode(samples, answers=True)))
+        return train_expert(settings, Lesson(rows, True), rows, folder / "run", advance)
+
+    return run
+
+
+def plain_training(settings, samples):
+    plain, recipe = Plain(settings.backbone.model), settings.train
+    config = peft.LoraConfig(
+        r=4,
+        lora_alpha=8,
+        target_modules=r".*language_model.*_proj",
+        modules_to_save=["multi_modal_projector"],
+    )
+    torch.manual_seed(recipe.seed)
+    model = peft.get_peft_model(plain.model, config)
+    trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    optimizer = torch.optim.AdamW(
+        [
+            {
+                "params": [p for n, p in trainable.items() if "lora" in n],
+                "lr": recipe.learning_rate,
+            },
+            {
+                "params": [p for n, p in trainable.items() if "lora" not in n],
+                "lr": recipe.projector_learning_rate,
+            },
+        ],
+        weight_decay=0,
+    )
+    schedule, losses = Schedule(len(samples), recipe), []
+    rates = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule.rate)
+    for batch in schedule.batches():
+        terms = []
+        for sample in (samples[row] for row in batch):
+            inputs = plain.inputs(sample.question, [picture.data for picture in sample.images])
+            answer = torch.tensor(plain.tokenizer.encode(f" {sample.answers[0]}</s>"))
+            ids = torch.cat([inputs["input_ids"][0], answer])[None]
+            logits = model(input_ids=ids, pixel_values=inputs.get("pixel_values")).logits[0]
+            terms.append(
+                torch.nn.functional.cross_entropy(
+                    logits[-len(answer) - 1 : -1], answer, reduction="none"
+                )
+            )
+        loss = torch.cat(terms).mean()
+        (loss + 0 * sum(p.sum() for p in trainable.values())).backward()
+        torch.nn.utils.clip_grad_norm_(trainable.values(), recipe.clip)
+        optimizer.step()
+        optimizer.zero_grad()
+        rates.step()
+        losses.append(loss.item())
+    return peft.get_peft_model_state_dict(model), losses
+
+
+def assert_same(trained, settings, samples):
+    weights, losses = plain_training(settings, samples)
+    np.testing.assert_allclose(trained.losses, losses, rtol=2e-3, atol=1e-4)
+    found = safetensors.torch.load(trained.weights["expert"]["adapter_model.safetensors"])
+    torch.testing.assert_close(found, weights, atol=2e-3, rtol=0)
+
+
+def test_two_workers_under_zero_3_train_what_one_plain_loop_does(train, llava, samples):
+    settings = settings_of(llava, workers=2, zero_stage=3, micro_batch_size=2)
+    assert_same(train(settings), settings, samples)
+
+
+def test_a_killed_worker_resumes_from_its_checkpoint(train, llava, samples):
+    settings, steps, killed = settings_of(llava, checkpoint_minutes=0, epochs=4), [], []
+
+    def kill_once(more):
+        steps.append(more)
+        for child in (
+            psutil.Process().children(recursive=True) if not killed and sum(steps) > 2 else ()
+        ):
+            with suppress(psutil.Error):
+                if "RayTrainWorker" in " ".join(child.cmdline()):
+                    child.kill()
+                    killed.append(sum(steps))
+
+    trained = train(settings, kill_once)
+    assert killed[0] < 12
+    assert_same(trained, settings, samples)
+
+
+def test_a_loss_that_is_not_finite_fails_the_run(train, llava, tmp_path):
+    with pytest.raises(TrainingError, match="not finite"):
+        train(settings_of(llava, learning_rate=1e30, deepspeed=False, gradient_checkpointing=True))
+    assert not (tmp_path / "run").exists()

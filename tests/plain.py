@@ -1,0 +1,54 @@
+"""The independent answer: transformers and PEFT, one request at a time, with none of our code."""
+
+import io
+
+import peft
+import torch
+import transformers
+from PIL import Image
+
+
+def load_model(folder):
+    sees = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
+    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    return auto.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+class Plain:
+    def __init__(self, folder, adapter=None, processor_options=None):
+        self.model = load_model(folder)
+        self.sees = hasattr(self.model.config, "vision_config")
+        self.processor = transformers.AutoProcessor.from_pretrained(
+            folder, **processor_options or {}
+        )
+        self.tokenizer = self.processor.tokenizer if self.sees else self.processor
+        if adapter:
+            self.model = peft.PeftModel.from_pretrained(self.model, adapter).eval()
+
+    def inputs(self, question, images=(), earlier=()):
+        pictures = [Image.open(io.BytesIO(data)).convert("RGB") for data in images]
+        messages = []
+        for role, text in [*earlier, ("user", question)]:
+            messages.append(
+                {"role": role, "content": [{"type": "text", "text": text}] if self.sees else text}
+            )
+        if pictures:
+            messages[-1]["content"][:0] = [{"type": "image", "image": each} for each in pictures]
+        return self.processor.apply_chat_template(
+            messages,
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+        )
+
+    @torch.no_grad()
+    def feature(self, question, images=()):
+        output = self.model(**self.inputs(question, images), output_hidden_states=True)
+        return output.hidden_states[-1][0].mean(0).numpy()
+
+    def answer(self, question, images=(), earlier=(), max_tokens=6):
+        inputs = self.inputs(question, images, earlier)
+        ids = self.model.generate(**inputs, do_sample=False, max_new_tokens=max_tokens)[0]
+        new = ids[inputs["input_ids"].shape[1] :]
+        return self.tokenizer.decode(new, skip_special_tokens=True).strip()

@@ -1,0 +1,57 @@
+import shutil
+import signal
+from dataclasses import dataclass
+
+import httpx2 as httpx
+import openai
+import pytest
+
+from cfr_ray import Agent
+from tests.processes import Family, free_port, started, wait_until
+
+KEY = "a test key"
+
+
+@dataclass
+class Server:
+    url: str
+    agent: Agent
+    family: Family
+
+    def __post_init__(self):
+        self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
+        self.http = httpx.Client(
+            base_url=self.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120
+        )
+
+    def health(self):
+        return self.http.get("/health").json()
+
+    def metric(self, name):
+        lines = self.http.get("/metrics").text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(name))
+
+
+@pytest.fixture(scope="package")
+def server(trained, tmp_path_factory):
+    """`cfr serve` on a copy of the trained agent. Stopping it is a test too."""
+    folder, port = tmp_path_factory.mktemp("server"), free_port()
+    home = shutil.copytree(trained.home, folder / "home")
+    settings = {
+        "serve.max_replicas": 2,
+        "serve.max_requests": 24,
+        "serve.poll_seconds": 0.5,
+        "serve.upscale_seconds": 4,
+        "serve.downscale_seconds": 3,
+        "generate.batch_size": 8,
+    }
+    command = ["-m", "cfr_ray", "serve", "--home", home, "--port", port]
+    command += [f"--set={key}={value}" for key, value in settings.items()]
+    with started(command, folder, CFR_API_KEY=KEY) as family:
+        wait_until(lambda: "Serving" in family.err.read_text() or family.process.poll() is not None)
+        assert family.process.poll() is None, family.err.read_text()
+        yield Server(f"http://127.0.0.1:{port}", Agent(home=home), family)
+        assert len(family.members()) > 5
+        family.process.send_signal(signal.SIGTERM)
+        assert family.process.wait(120) == 0
+        wait_until(lambda: not family.members(), 20)
