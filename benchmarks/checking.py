@@ -38,9 +38,8 @@ def main() -> None:
                     out.write(json.dumps(row) + "\n")
             seconds, peak = run("-m", "cfr_ray", "check", file, "--home", Path(folder, "home"))
             times.append(seconds)
-            print(
-                f"{rows:,} rows: {seconds:.1f} s, {peak} MiB; parsing alone {run('-c', PARSE, file)[0]:.1f} s"
-            )
+            parsing, _ = run("-c", PARSE, file)
+            print(f"{rows:,} rows: {seconds:.1f} s, {peak} MiB; parsing alone {parsing:.1f} s")
         print(f"Ten times the rows take {times[1] / times[0]:.1f}× the time.")
 
 

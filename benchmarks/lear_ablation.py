@@ -170,7 +170,7 @@ class Experiment:
 
 
 def ranpac(features: np.ndarray, labels: np.ndarray):
-    """Ridge over all classes on 10,000 random ReLU features, with λ chosen on a fifth of the rows."""
+    """Ridge over all classes on 10,000 random ReLU features, with λ chosen on held-out rows."""
     chance = np.random.default_rng(0)
     projection = chance.standard_normal((features.shape[1], 10_000), np.float32)
     hidden = np.maximum(features @ projection, 0)

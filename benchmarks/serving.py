@@ -110,9 +110,7 @@ def measure(url: str, samples: list[Sample], clients: int) -> tuple[float, float
     rate = len(samples) / (time.perf_counter() - began)
     p50, p95 = np.percentile(first, [50, 95])
     share = (routing_seconds(url) - routed) / first.sum()
-    print(
-        f"{clients} clients: first token p50 {p50:.2f} s, p95 {p95:.2f} s; routing {share:.0%} of it"
-    )
+    print(f"{clients} clients: first token p50 {p50:.2f} s, p95 {p95:.2f} s; routing {share:.0%}")
     return rate, float(np.median(last))
 
 

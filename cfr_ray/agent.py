@@ -147,7 +147,7 @@ class Agent:
         release: int | str = "champion",
         overrides: Mapping[str, Any] | None = None,
     ) -> AbstractContextManager[str]:
-        """Run the endpoint within a `with` block, which receives its URL. Port 0 is any free one."""
+        """Run the endpoint within a `with` block, which gets its URL. Port 0 is any free one."""
         from cfr_ray.serving.server import running
 
         return running(self._home, self.name, str(release), dict(overrides or {}), host, port)

@@ -5,8 +5,10 @@ import math
 import os
 import secrets
 import shutil
+import signal
 import sys
 import tempfile
+import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -55,6 +57,8 @@ def ray_session(*, worker_logs: bool = False) -> Iterator[None]:
 def _init(variables: Mapping[str, str], worker_logs: bool, options: Mapping[str, Any]) -> None:
     with ExitStack() as stack:
         stack.enter_context(_environment(variables))
+        if threading.current_thread() is threading.main_thread():  # Ray would take it over.
+            stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
         if not is_verbose():  # Ray's core has a log of its own, and announces its level there.
             stack.enter_context(_environment({"RAY_BACKEND_LOG_LEVEL": "fatal"}))
             nowhere = stack.enter_context(open(os.devnull, "w")).fileno()

@@ -16,7 +16,7 @@ def is_verbose() -> bool:
 
 
 def collect_garbage_rarely() -> None:
-    """For our own processes. A third of the time to import torch and transformers is the collector."""
+    """For our own processes: the collector takes a third of the time to import torch."""
     gc.set_threshold(100_000, 10, 10)
 
 

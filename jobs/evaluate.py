@@ -1,4 +1,4 @@
-"""`ray job submit --working-dir . -- python jobs/evaluate.py …` takes the arguments of `cfr evaluate`."""
+"""`cfr evaluate` as a job: `ray job submit --working-dir . -- python jobs/evaluate.py …`"""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""`ray job submit --working-dir . -- python jobs/learn.py …` takes the arguments of `cfr learn`."""
+"""`cfr learn` as a job: `ray job submit --working-dir . -- python jobs/learn.py …`"""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""`ray job submit --working-dir . -- python jobs/predict.py …` takes the arguments of `cfr predict`."""
+"""`cfr predict` as a job: `ray job submit --working-dir . -- python jobs/predict.py …`"""
 
 import sys
 

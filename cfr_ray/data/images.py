@@ -15,9 +15,8 @@ MAX_PIXELS = 64_000_000
 MAX_IMAGE_BYTES = 128 * 2**20
 # Pillow hands some other formats, such as EPS, to outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM", "JPEG2000")
-SUFFIXES = frozenset(
-    f".{end}" for end in "jpg jpeg jfif png webp tif tiff bmp gif avif ppm pgm pbm jp2".split()
-)
+_SUFFIXES = ".jpg .jpeg .jfif .png .webp .tif .tiff .bmp .gif .avif .ppm .pgm .pbm .jp2"
+SUFFIXES = frozenset(_SUFFIXES.split())
 
 
 @dataclass(frozen=True, slots=True)

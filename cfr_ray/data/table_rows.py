@@ -118,13 +118,8 @@ def _under_header(
         if isinstance(row, DataError):
             yield number, row
         elif any(cell.strip() for cell in row[width:]):
-            yield (
-                number,
-                DataError(
-                    f"more cells than the header: {len(row)} against {width}. Quote a cell that holds "
-                    "the separator"
-                ),
-            )
+            cause = f"more cells than the header: {len(row)} against {width}"
+            yield number, DataError(f"{cause}. Quote a cell that holds the separator")
         elif any(cell.strip() for cell in row) and (
             plain(row[0][:200]) != repeated[0] or [*map(plain, row)] != repeated
         ):

@@ -21,7 +21,7 @@ class Expert(nn.Module):
         self.labels = list(labels)
         self.transform = nn.Linear(features, width)
         self.classifier = nn.Linear(features + width, len(labels))
-        # One domain's images differ little beside what they share, so its features are standardised.
+        # A domain's images differ little beside what they share, so features are standardised.
         self.centre, self.spread = nn.Buffer(torch.zeros(2, features)), nn.Buffer(torch.ones(2, 1))
 
     def standardise(self, global_features: Tensor, local_features: Tensor) -> None:

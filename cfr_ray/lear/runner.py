@@ -13,7 +13,7 @@ from cfr_ray.errors import DataError, InputError
 from cfr_ray.hardware import pack_linear_layers
 from cfr_ray.lear.backbone import Branches, Vit
 from cfr_ray.lear.expert import Expert, holds_branches, load_branches
-from cfr_ray.method import Encoded, Generation, Weights
+from cfr_ray.method import Encoded, Files, Generation, Weights
 from cfr_ray.settings import Settings
 
 
@@ -27,7 +27,8 @@ class LearRunner:
         self._vit, self._batch_size = vit, settings.encode.batch_size
         pack_linear_layers(module for block in vit.lower for module in block.modules())
         self._expert = lru_cache(settings.generate.max_experts)(self._read_expert)
-        self._shared = lru_cache(2)(self._read_shared)  # Two releases overlap during a swap.
+        # Two releases overlap during a swap.
+        self._shared = lru_cache(2)(lambda weights: self._branches(weights.read()))
 
     @torch.inference_mode()
     def encode(
@@ -84,12 +85,10 @@ class LearRunner:
     def _read_expert(self, weights: Weights) -> tuple[Expert, Branches | None]:
         files = weights.read()
         expert = Expert.load(files).to(self._vit.device, self._vit.dtype)
-        return expert, self._read_shared(Weights("", lambda: files)) if holds_branches(
-            files
-        ) else None
+        return expert, self._branches(files) if holds_branches(files) else None
 
-    def _read_shared(self, weights: Weights) -> Branches:
+    def _branches(self, files: Files) -> Branches:
         branches = Branches(self._vit.top)
-        load_branches(branches, weights.read())
+        load_branches(branches, files)
         pack_linear_layers(branches.modules())
         return branches

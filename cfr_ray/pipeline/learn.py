@@ -143,7 +143,7 @@ class Learner:
         self, domain: CheckedDomain, train: EncodedSplit, base: Release | None, old: Domain | None
     ) -> Trained:
         if self.options.adapter:
-            return Trained({"expert": self.options.adapter}, [])
+            return Trained({"expert": self.options.adapter})
         lesson = plan_lesson(self.method, domain.name, domain.train, train, base, old is not None)
         # A checkpoint fits only the very same training, down to the number of workers.
         same = repr((domain.fingerprint, self.settings.backbone, self.settings.train, lesson))
@@ -170,6 +170,7 @@ class Learner:
             seed=self.settings.train.seed,
             checksum=domain.train.checksum,
             fingerprint=domain.fingerprint,
+            seconds=trained.seconds,
         )
         tests = {stored.checksum: stored for stored in (extended.tests if extended else ())}
         if len(domain.test):

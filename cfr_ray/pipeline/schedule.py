@@ -35,7 +35,7 @@ class Schedule:
             yield order[step % per_epoch * size :][:size]
 
     def share(self, batch: np.ndarray, lengths: np.ndarray, rank: int) -> list[np.ndarray]:
-        """One worker's passes over a batch, with rows of like length together. Some may be empty."""
+        """One worker's passes over a batch, with like lengths together. Some may be empty."""
         by_length = batch[np.argsort(lengths[batch], kind="stable")]
         workers = self.settings.workers
         return np.array_split(by_length, workers * self.passes)[rank::workers]

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -27,7 +27,9 @@ from cfr_ray.settings import Settings
 class Trained:
     weights: dict[str, Files]
     """As `Trainee.export` gives them. Empty if training diverged."""
-    losses: list[float]
+    losses: list[float] = field(default_factory=list)
+    seconds: float = 0.0
+    """What the steps took, without start-up."""
 
 
 @dataclass(frozen=True)

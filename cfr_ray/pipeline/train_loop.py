@@ -33,21 +33,27 @@ def run(job: TrainingJob) -> None:
     deepspeed = bool(find_spec("deepspeed")) if settings.deepspeed is None else settings.deepspeed
     kind = DeepSpeedStepper if deepspeed else PlainStepper
     stepper = kind(trainee, settings, schedule.passes, dtype)
-    losses = _fit(job, schedule, stepper, device)
+    losses = _resume(stepper)
+    began, steps_left = time.monotonic(), schedule.steps - len(losses)
+    _fit(job, schedule, stepper, device, losses)
+    seconds = (time.monotonic() - began) * schedule.steps / steps_left
     with stepper.whole_weights():
         if dist.get_rank() == 0:
             weights = (p for group in trainee.parameter_groups() for p in group["params"])
             finite = math.isfinite(losses[-1]) and all(p.isfinite().all() for p in weights)
-            job.finish(Trained(trainee.export() if finite else {}, losses))
+            job.finish(Trained(trainee.export() if finite else {}, losses, seconds))
 
 
 def _fit(
-    job: TrainingJob, schedule: Schedule, stepper: Stepper, device: torch.device
-) -> list[float]:
-    """Return the loss of each step, stopping at one that is not finite."""
+    job: TrainingJob,
+    schedule: Schedule,
+    stepper: Stepper,
+    device: torch.device,
+    losses: list[float],
+) -> None:
+    """Append the loss of each further step, stopping at one that is not finite."""
     settings, index, rank = job.settings.train, job.rows.index, dist.get_rank()
     peaks = [group["lr"] for group in stepper.optimizer.param_groups]
-    losses = _resume(stepper)
     saved = time.monotonic()
     for step, batch in islice(enumerate(schedule.batches()), len(losses), None):
         torch.manual_seed(hash((settings.seed, step, rank)))  # A resumed run drops the same units.
@@ -69,7 +75,6 @@ def _fit(
             saved = time.monotonic()
         if rank == 0:
             job.counter.set.remote(len(losses))
-    return losses
 
 
 def _join_workers(job: TrainingJob) -> torch.device:

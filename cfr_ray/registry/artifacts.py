@@ -119,7 +119,8 @@ class Artifacts:
         if checksum(files) != digest:
             raise StorageError(
                 f"The files of {what} are damaged: artifact {digest} "
-                f"({', '.join(sorted(files))}) does not match its checksum. Restore it from a backup."
+                f"({', '.join(sorted(files))}) does not match its checksum. "
+                "Restore it from a backup."
             )
         return files
 

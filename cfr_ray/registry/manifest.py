@@ -42,6 +42,8 @@ class StoredTraining(BaseModel, frozen=True):
     seed: int
     checksum: str
     fingerprint: str
+    seconds: float = 0.0
+    """How long its steps took."""
 
 
 class Domain(BaseModel, frozen=True):

@@ -38,7 +38,7 @@ def solve_gaussians(domains: Callable[[], Iterable[Moments]], settings: RouterSe
 
 
 def gaussian_costs(arrays: Arrays, rows: np.ndarray) -> np.ndarray:
-    """[rows, domains]: the negative log-likelihood per feature, up to a constant. Lower is nearer."""
+    """[rows, domains]: the negative log-likelihood per feature, up to a constant."""
     whitened = rows @ arrays["whitening"]
     shapes = map(Ellipsoid, arrays["centres"], arrays["axes"])
     costs: np.ndarray = np.stack([s.log_distance(whitened) for s in shapes], 1) + arrays["biases"]

@@ -35,7 +35,7 @@ class _LocalCopy:
 
 class Follower:
     def __init__(self, registry: ReleaseReader, reference: str, fallback: Release) -> None:
-        """A replica that starts during a fault serves `fallback`, the application's first release."""
+        """A replica that starts during a fault serves `fallback`, the server's first release."""
         self._registry, self._reference = registry, reference
         self._copies = weakref.WeakValueDictionary[str, _LocalCopy]()
         self.settings = fallback.manifest.settings

@@ -125,8 +125,8 @@ def test_a_dead_runs_cache_is_cleared_and_a_live_runs_is_not(tmp_path):
 def test_an_export_answers_when_moved_and_opens_without_mlflow(exported, tmp_path):
     moved = shutil.copytree(exported, tmp_path / "moved")
     assert Agent(home=moved).ask("what colour", tiny.png("green")).answer == "green"
-    code = f"import sys, cfr_ray; cfr_ray.Agent(home={str(moved)!r}).status(); print('mlflow' in sys.modules)"
-    assert python(code).stdout.strip() == "False"
+    code = f"import sys, cfr_ray; cfr_ray.Agent(home={str(moved)!r}).status()"
+    assert python(f"{code}; print('mlflow' in sys.modules)").stdout.strip() == "False"
     with pytest.raises(InputError, match="is an export"):
         Agent(home=moved).forget("bins")
 
