@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 TORCH := $(shell grep '^torch==' constraints.txt)
-GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,gpu)
+GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu)
 
 .PHONY: install demo test lint
 
@@ -28,5 +28,5 @@ ifeq ($(shell uname -s)$(GPU),Linux)
 		|| $(PIP) $(TORCH)+cpu --extra-index-url https://download.pytorch.org/whl/cpu \
 		|| $(PIP) $(TORCH)
 endif
-	$(PIP) --editable '.[dev$(GPU)]'
+	$(PIP) --editable '.[dev]'
 	touch $@

@@ -27,12 +27,14 @@ from cfr_ray.results import (
     Answer,
     Check,
     Collected,
+    Comparison,
     Evaluation,
     Exported,
     Forgotten,
     Predictions,
     Released,
     Releases,
+    Report,
     SampleSummary,
     Status,
     answer_of,
@@ -88,9 +90,9 @@ class Agent:
         arguments = [one for each in data for one in _listed(each)]
         files = None if adapter is None else read_adapter(Location.of(adapter))
         options = Options(replace, extend, skip_bad_rows, files)
-        report = learn(self._registry, arguments, choices, options, self._progress)
+        done = learn(self._registry, arguments, choices, options, self._progress)
         return self._released(
-            report.release, report.verdict, learned=report.learned, warnings=report.warnings
+            done.release, done.verdict, learned=done.learned, warnings=done.warnings
         )
 
     def ask(
@@ -152,11 +154,59 @@ class Agent:
 
         return running(self._home, self.name, str(release), dict(overrides or {}), host, port)
 
-    def evaluate(self, *, release: int | str = "champion") -> Evaluation:
-        """The metric matrix, as measured when each release was made."""
+    def evaluate(
+        self,
+        *data: StrPath,
+        release: int | str = "champion",
+        orders: int | str | None = None,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> Evaluation:
+        """The metric matrix of a release, or its accuracy on new `[NAME=]DATA`.
+
+        `orders` is "all" or a number of learning orders to try. `overrides` may change scorers.
+        """
+        from cfr_ray.registry.scoring import rescored
         from cfr_ray.registry.summaries import evaluation_of
 
-        return evaluation_of(self._release(release))
+        choices, chosen = Choices.of(None, overrides), self._release(release)
+        if data:
+            if orders is not None:
+                raise InputError("--orders uses the stored test rows, so give no DATA with it.")
+            from cfr_ray.pipeline.evaluate import evaluate_files
+
+            return evaluate_files(self._home, chosen, data, choices, self._progress)
+        choices.allow_only("data.scorer", "data.tolerance")
+        choices.refuse_other_domains([domain.name for domain in chosen.manifest.domains])
+        evaluation = evaluation_of(rescored(self._reader, chosen, choices) if overrides else chosen)
+        if orders is None:
+            return evaluation
+        from cfr_ray.pipeline.orders import evaluate_orders
+
+        found = evaluate_orders(self._home, self.name, chosen, orders, choices, self._progress)
+        return evaluation.model_copy(update={"orders": found})
+
+    def compare(
+        self,
+        *data: StrPath | Sequence[StrPath],
+        config: Config = None,
+        overrides: Mapping[str, Any] | None = None,
+        replay_rows: int = 20,
+        skip_bad_rows: bool = False,
+    ) -> Comparison:
+        """Measure the method and its alternatives on these domains. No release is made."""
+        choices = Choices.of(config, overrides)
+        from cfr_ray.pipeline.compare.run import compare
+        from cfr_ray.pipeline.preflight import Options
+
+        arguments = [one for each in data for one in _listed(each)]
+        options = Options(skip_bad_rows=skip_bad_rows)
+        return compare(self._registry, arguments, choices, options, replay_rows, self._progress)
+
+    def report(self, out: StrPath, *, release: int | str = "champion", mistakes: int = 0) -> Report:
+        """Write one HTML page. `mistakes` copies that many test rows of each domain into it."""
+        from cfr_ray.report.page import write_report
+
+        return write_report(self._existing(), self._release(release), Location.of(out), mistakes)
 
     def status(self, *, release: int | str = "champion") -> Status:
         """What the agent knows."""
@@ -242,11 +292,12 @@ class Agent:
         else:
             settings = choices.resolve(choices.for_new_agent(lambda: False), new=True)[0]
         try:
-            files = find_files(split_argument(data)[1])
+            name, location = split_argument(data)
+            files = find_files(location)
         except DataError as error:
             return Check(rows=0, test_rows=0, problems=[str(error)], warnings=[])
         with self._progress.stage("Checking") as advance:
-            checker = Checker(settings.reading, advance=advance)
+            checker = Checker(choices.for_domain(settings, name).reading, advance=advance)
             train, test = checker.domain(files)
         summaries = (
             SampleSummary(question=s.question, answer=s.answers[0], images=len(s.images))

@@ -3,7 +3,8 @@
 import copy
 import difflib
 import os
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
@@ -20,6 +21,7 @@ Config = str | os.PathLike[str] | Settings | None
 
 _PRESETS = resources.files("cfr_ray") / "presets"
 _ONE_CALL = ("train.", "data.")
+_PER_DOMAIN = re.compile(r"^domains\.[A-Za-z][\w-]*\.(?=train\.|data\.)", re.ASCII)
 _FIXED = ("method", "backbone.", "lear.isolate", "lear.blocks", "lear.width", "lear.pooling")
 _DEFAULT_PRESETS = {"cf-router": ("cpu", "gpu"), "lear": ("cpu-lear", "lear-vit")}
 _ANY_METHOD = Settings(router=RouterSettings(reject_rate=0))
@@ -32,7 +34,7 @@ def preset_names() -> list[str]:
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in values.items():
-        if isinstance(value, Mapping) and prefix.count(".") < 2:
+        if isinstance(value, Mapping) and prefix.count(".") < 4:
             yield from flatten(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
@@ -72,6 +74,39 @@ class Choices:
         lasting = {k: v for k, v in free.items() if k in self.overrides}
         lasting = {k: v for k, v in lasting.items() if not k.startswith(_ONE_CALL)}
         return _apply(defaults, free), _apply(defaults, lasting)
+
+    def for_domain(self, settings: Settings, name: str) -> Settings:
+        """Apply `domains.NAME.*`. A plain key that this call sets wins over a stored one."""
+        own = {}
+        for full, value in settings.domains.items():
+            domain, _, key = full.partition(".")
+            if domain == name and (
+                key not in self.overrides or f"domains.{full}" in self.overrides
+            ):
+                own[key] = value
+        return _apply(settings, own)
+
+    def scoring(self, name: str) -> dict[str, Any]:
+        """The `scorer` and `tolerance` that this call itself gives for a domain."""
+        return {
+            field: values[key]
+            for values in (self.config, self.overrides)
+            for field in ("scorer", "tolerance")
+            for key in (f"data.{field}", f"domains.{name}.data.{field}")
+            if key in values
+        }
+
+    def refuse_other_domains(self, names: Collection[str]) -> None:
+        for key in self.overrides:
+            if key.startswith("domains.") and key.split(".")[1] not in names:
+                raise SettingsError(f"{key}: the domains here are {', '.join(names)}.")
+
+    def allow_only(self, *prefixes: str) -> None:
+        """Refuse a setting that this command would ignore."""
+        for key in self.overrides:
+            if not _PER_DOMAIN.sub("", key).startswith(prefixes):
+                allowed = ", ".join(f"{each}*" if each[-1] == "." else each for each in prefixes)
+                raise SettingsError(f"{key}: only {allowed} apply here.")
 
 
 def _own_size(values: dict[str, Any], preset: dict[str, Any]) -> dict[str, Any]:
@@ -137,6 +172,10 @@ def _apply(settings: Settings, values: Mapping[str, Any]) -> Settings:
     known += [f"data.columns.{role}" for role in ("question", "answer", "image", "id")]
     for key, value in values.items():
         if key == "preset":
+            continue
+        if (own := _PER_DOMAIN.sub("", key)) != key:
+            checked = dict(flatten(_apply(_ANY_METHOD, {own: value}).model_dump()))
+            tree["domains"][key.removeprefix("domains.")] = checked[own]
             continue
         if key not in known:
             close = difflib.get_close_matches(key, known, 1)

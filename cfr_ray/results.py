@@ -66,6 +66,25 @@ class Status(Result):
     router_sha256: str
 
 
+class Spread(Result):
+    mean: float
+    deviation: float
+
+
+class Orders(Result):
+    """Over several learning orders, in percent."""
+
+    count: int
+    routing: dict[str, Spread]
+    accuracy: dict[str, Spread]
+    """Like the routing, at the last stage."""
+    metrics: dict[str, Spread]
+    rows_routed_differently: int
+    """Test rows whose final expert is not the same in every order."""
+    unanswered: int
+    """At the worst stage, the rows that count as wrong because their file is out of reach."""
+
+
 class Evaluation(Result):
     """Figures are in percent, and None where not measured or not defined."""
 
@@ -80,6 +99,43 @@ class Evaluation(Result):
     """Test rows that count as wrong because they went to an expert that could not be asked."""
     traffic: dict[str, dict[str, int]]
     """For each domain, the experts that its test rows go to."""
+    strict: dict[str, float] = {}
+    """The accuracy by exact match, for the domains with a loose scorer."""
+    orders: Orders | None = None
+
+
+class Interval(Result):
+    """A figure in percent, with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class MethodResult(Result):
+    method: str
+    title: str
+    accuracy: dict[str, Interval]
+    """At the last stage."""
+    strict: dict[str, float]
+    metrics: dict[str, Interval]
+    """A method that has no stages has only MFN."""
+    matrix: list[list[float | None]]
+    routing: float | None
+    training_seconds: float
+    stored_bytes: int
+    """What it keeps beside the backbone in order to answer and to go on learning."""
+
+
+class Comparison(Result):
+    domains: list[str]
+    methods: list[MethodResult]
+
+
+class Report(Result):
+    out: str
+    release: int
+    warnings: list[str]
 
 
 class Released(Status):

@@ -1,7 +1,7 @@
 """Every setting, typed and described. `configuration` says where the values come from."""
 
 import io
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -14,6 +14,9 @@ from pydantic import (
 )
 
 DType = Literal["auto", "float32", "bfloat16"]
+ScorerName = Literal[
+    "exact", "any", "choice", "numeric", "dcl-rs", "dcl-med", "dcl-ad", "dcl-sci", "dcl-fin"
+]
 
 
 class Section(BaseModel):
@@ -162,6 +165,12 @@ class DataSettings(Section):
     """The text encoding of CSV, TSV and JSON files."""
     holdout: float = Field(0.0, ge=0, lt=1)
     """Share of the training rows to test on, in place of a test file."""
+    description: str | None = Field(None, max_length=1000)
+    """What the domain is about, for the prompted router of `cfr compare`."""
+    scorer: ScorerName = "exact"
+    """When a test answer counts as right."""
+    tolerance: float = Field(0.05, ge=0)
+    """The relative error that the numeric scorer allows."""
 
     @field_validator("encoding")
     @classmethod
@@ -224,6 +233,8 @@ class Settings(Section):
     serve: ServeSettings = ServeSettings()
     cluster: ClusterSettings = ClusterSettings()
     cache: CacheSettings = CacheSettings()
+    domains: dict[str, Any] = {}
+    """Any `train.*` or `data.*` setting for one domain, as in `domains.Med.train.epochs=3`."""
 
     @model_validator(mode="after")
     def _classifier_always_picks_one(self) -> "Settings":

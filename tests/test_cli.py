@@ -84,7 +84,7 @@ def test_a_killed_learn_runs_again_quietly_and_only_on_loopback(agent, domains, 
     before = agent.status()
     with started(command, tmp_path) as first:
         wait_until(
-            lambda: first.members() and list(agent.home.glob("cache/rows/*/train/*.samples"))
+            lambda: first.members() and list(agent.home.glob("cache/rows/*/train0/*.samples"))
         )
         first.process.kill()
     assert agent.status() == before

@@ -54,6 +54,8 @@ def test_the_method_and_backbone_are_fixed(change):
         ({"train.epoch": 1}, "Did you mean train.epochs"),
         ({"train.epochs": "0"}, "train.epochs: .* greater than 0"),
         ({"train.learning_rate": "nan"}, "finite"),
+        ({"domains.Med.train.epochs": "0"}, "greater than 0"),
+        ({"domains.Med.expert.rank": 1}, "no such setting"),
         ({"data.encoding": "klingon"}, "no such text encoding"),
         ({"method": "lear", "router.reject_rate": 0.1}, "LEAR needs"),
     ],
@@ -61,3 +63,13 @@ def test_the_method_and_backbone_are_fixed(change):
 def test_a_bad_setting_is_named(overrides, message):
     with pytest.raises(SettingsError, match=message):
         first(**overrides)
+
+
+def test_a_domain_has_its_own_settings_unless_the_call_sets_the_plain_key():
+    def epochs(name, **overrides):
+        choices = Choices.of("llava-dcl", overrides)
+        return choices.for_domain(first("llava-dcl", **overrides)[0], name).train.epochs
+
+    assert [epochs(name) for name in ("RS", "Med", "AD", "Sci", "Fin")] == [1, 3, 1, 2, 1]
+    assert epochs("Med", train={"epochs": 5}) == 5
+    assert epochs("Med", train={"epochs": 5}, domains={"Med": {"train": {"epochs": "7"}}}) == 7

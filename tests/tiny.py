@@ -100,6 +100,37 @@ def save_llava(folder):
     return folder
 
 
+def save_internvl(folder):
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    tokens = {
+        "start_image_token": "<img>",
+        "end_image_token": "</img>",
+        "context_image_token": "<image>",
+        "video_token": "<video>",
+    }
+    tokenizer = _tokenizer(extra_special_tokens=tokens)
+    vision = transformers.InternVLVisionConfig(
+        hidden_size=16,
+        intermediate_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        image_size=32,
+        patch_size=8,
+    )
+    text = _text_config(tokenizer, "Qwen2Config")
+    config = transformers.InternVLConfig(vision_config=vision, text_config=text, image_token_id=3)
+    transformers.InternVLForConditionalGeneration(config).save_pretrained(folder)
+    # Part by part, since the whole processor cannot be made without torchvision.
+    tokenizer.save_pretrained(folder)
+    transformers.GotOcr2ImageProcessorPil(size={"height": 32, "width": 32}).save_pretrained(folder)
+    (folder / "processor_config.json").write_text('{"image_seq_length": 4}')
+    (folder / "chat_template.jinja").write_text(LLAVA_TEMPLATE)
+    return folder
+
+
 def save_chat_model(folder, kind="LlamaConfig", **options):
     import torch
     import transformers

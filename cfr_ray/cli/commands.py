@@ -9,9 +9,11 @@ from typer import Argument, Option, Typer, launch
 from cfr_ray.agent import Agent
 from cfr_ray.cli.options import (
     ConfigOption,
+    DomainsArgument,
     ExpertOption,
     ReleaseOption,
     SetOption,
+    SkipOption,
     command,
     overrides,
 )
@@ -43,9 +45,7 @@ def demo(
 @command(app)
 def learn(
     agent: Agent,
-    data: Annotated[
-        list[str], Argument(metavar="[NAME=]DATA...", help="A file, or a folder with train.*.")
-    ],
+    data: DomainsArgument,
     config: ConfigOption = None,
     assignments: SetOption = None,
     adapter: Annotated[
@@ -53,9 +53,7 @@ def learn(
     ] = None,
     replace: Annotated[bool, Option("--replace", help="Train a known domain afresh.")] = False,
     extend: Annotated[bool, Option("--extend", help="Add this data to a known domain.")] = False,
-    skip_bad_rows: Annotated[
-        bool, Option("--skip-bad-rows", help="Leave bad rows out, and record how many.")
-    ] = False,
+    skip_bad_rows: SkipOption = False,
 ) -> Result:
     """Learn domains in order, with one release each."""
     return agent.learn(
@@ -122,9 +120,52 @@ def serve(
 
 
 @command(app)
-def evaluate(agent: Agent, release: ReleaseOption = "champion") -> Result:
+def evaluate(
+    agent: Agent,
+    data: Annotated[
+        list[str] | None, Argument(metavar="[NAME=DATA]...", help="New test files to score.")
+    ] = None,
+    orders: Annotated[
+        str | None, Option(metavar="all|N", help="Also try other learning orders.")
+    ] = None,
+    release: ReleaseOption = "champion",
+    assignments: SetOption = None,
+) -> Result:
     """Show each domain's accuracy after each stage, and the routing."""
-    return agent.evaluate(release=release)
+    changed = overrides(assignments)
+    return agent.evaluate(*data or (), release=release, orders=orders, overrides=changed)
+
+
+@command(app)
+def compare(
+    agent: Agent,
+    data: DomainsArgument,
+    config: ConfigOption = None,
+    assignments: SetOption = None,
+    replay_rows: Annotated[int, Option(metavar="N", help="Rows that replay keeps a domain.")] = 20,
+    skip_bad_rows: SkipOption = False,
+) -> Result:
+    """Measure the method beside its alternatives. No release is made."""
+    return agent.compare(
+        *data,
+        config=config,
+        overrides=overrides(assignments),
+        replay_rows=replay_rows,
+        skip_bad_rows=skip_bad_rows,
+    )
+
+
+@command(app)
+def report(
+    agent: Agent,
+    out: Annotated[str, Option(metavar="F.html", help="Where to write the page.")],
+    mistakes: Annotated[
+        int, Option(metavar="N", help="Copy each domain's N worst test rows into it.")
+    ] = 0,
+    release: ReleaseOption = "champion",
+) -> Result:
+    """Write a release's figures and plots as one HTML page."""
+    return agent.report(out, release=release, mistakes=mistakes)
 
 
 @command(app)

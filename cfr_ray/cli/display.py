@@ -8,10 +8,12 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from cfr_ray.evaluation.tables import comparison_table, orders_table
 from cfr_ray.results import (
     Answer,
     Check,
     Collected,
+    Comparison,
     Demo,
     Done,
     Evaluation,
@@ -20,6 +22,7 @@ from cfr_ray.results import (
     Predictions,
     Released,
     Releases,
+    Report,
     Result,
     Status,
 )
@@ -44,7 +47,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], left: int = 1
     for row in rows:
         grid.add_row(*map(_cell, row))
     console = Console(markup=False, highlight=False, emoji=False)
-    console.width = console.width if console.is_terminal else 240
+    if not console.is_terminal or left == 1:  # A folded figure is harder to read than a long line.
+        console.width = 1000
     console.print(grid)
 
 
@@ -97,6 +101,8 @@ def _evaluation(result: Evaluation) -> None:
     rows: list[list[object]] = [
         [f"Release {stage}", *row] for stage, row in zip(result.stages, result.matrix, strict=True)
     ]
+    if result.strict:
+        rows.append(["By exact match", *map(result.strict.get, result.domains)])
     table(["Accuracy, %", *result.domains], [*rows, ["Routed right", *result.routing.values()]])
     say("   ".join(f"{name} {_cell(value)}" for name, value in result.metrics.items()))
     for name, count in result.unanswered.items():
@@ -105,6 +111,24 @@ def _evaluation(result: Evaluation) -> None:
                 f"{name}: {count:,} test rows count as wrong. They now go to an expert that has "
                 "not answered them, and their file was not read again."
             )
+    if orders := result.orders:
+        table(*orders_table(orders))
+        say(f"Test rows whose final expert depends on the order: {orders.rows_routed_differently}.")
+        if orders.unanswered:
+            say(f"Up to {orders.unanswered:,} rows a stage count as wrong: their file has gone.")
+
+
+@show.register
+def _comparison(result: Comparison) -> None:
+    table(*comparison_table(result))
+    say("Percent; ± is half of a 95% interval over test rows. `cfr report` plots this.")
+
+
+@show.register
+def _report(result: Report) -> None:
+    for warning in result.warnings:
+        say(f"Warning: {warning}")
+    say(f"Wrote release {result.release} to {result.out}.")
 
 
 @show.register

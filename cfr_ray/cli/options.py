@@ -4,11 +4,17 @@ import inspect
 from collections.abc import Callable
 from typing import Annotated, Any
 
-from typer import Option, Typer
+from typer import Argument, Option, Typer
 
 from cfr_ray.agent import Agent
 from cfr_ray.errors import SettingsError
 
+DomainsArgument = Annotated[
+    list[str], Argument(metavar="[NAME=]DATA...", help="A file, or a folder with train.*.")
+]
+SkipOption = Annotated[
+    bool, Option("--skip-bad-rows", help="Leave bad rows out, and say how many.")
+]
 ConfigOption = Annotated[
     str | None, Option("--config", metavar="FILE|PRESET", help="A YAML file, or a preset's name.")
 ]

@@ -107,6 +107,10 @@ class Location:
         with self.create() as file:
             file.write(data)
 
+    def rename(self, target: "Location") -> None:
+        system, path = self.resolved
+        system.move(path, target.resolved[1])
+
     def delete_file(self) -> None:
         system, path = self.resolved
         system.delete_file(path)

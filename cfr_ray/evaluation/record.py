@@ -3,12 +3,13 @@
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import safetensors.numpy
 from pydantic import BaseModel
 
-from cfr_ray.evaluation.scorers import exact_match
+from cfr_ray.data.rows import Rows
+from cfr_ray.evaluation.scorers import Scorer, row_kind
 from cfr_ray.method import Files, Mix, Weights
 from cfr_ray.routing.moments import Features
 
@@ -25,12 +26,23 @@ class Record:
     references: list[list[str]]
     answers: list[dict[str, str]]
     """Per row, by `answerer`."""
+    kinds: list[str] = field(default_factory=list)
+    """Per row, its `row_kind`."""
+
+    def __post_init__(self) -> None:
+        self.kinds = self.kinds or [""] * len(self.references)
+
+    @classmethod
+    def of(cls, features: Features, rows: Rows) -> "Record":
+        references = [list(sample.answers) for sample in rows]
+        return cls(features, references, [{} for _ in references], [*map(row_kind, rows)])
 
     def dump_features(self) -> Files:
         return {"features.safetensors": safetensors.numpy.save(self.features)}
 
     def dump_answers(self) -> Files:
         rows = {"references": self.references, "answers": self.answers}
+        rows |= {"kinds": self.kinds} if any(self.kinds) else {}
         return {"answers.json": json.dumps(rows, sort_keys=True).encode()}
 
     @classmethod
@@ -47,6 +59,10 @@ class Outcome:
     answer: str | None
     """None if that expert never answered it, and the test file is out of reach."""
     references: Sequence[str]
+    kind: str = ""
+
+    def mark(self, scorer: Scorer) -> float:
+        return 0.0 if self.answer is None else scorer(self.answer, self.references, self.kind)
 
 
 class Score(BaseModel, frozen=True):
@@ -60,15 +76,23 @@ class Score(BaseModel, frozen=True):
     """Rows that count as wrong because their new expert could not be asked."""
     traffic: dict[str, int]
     """Where its rows go. The plain backbone is `base`."""
+    strict: float | None = None
+    """The accuracy by exact match, where the scorer is a loose one."""
 
     @classmethod
-    def of(cls, domain: str, outcomes: Sequence[Outcome]) -> "Score":
-        right = [exact_match(o.answer, o.references) for o in outcomes if o.answer is not None]
+    def of(cls, domain: str, outcomes: Sequence[Outcome], scorer: Scorer) -> "Score":
+        unanswered = sum(outcome.answer is None for outcome in outcomes)
         traffic = Counter(outcome.expert or "base" for outcome in outcomes)
+
+        def accuracy(by: Scorer) -> float | None:
+            right = sum(outcome.mark(by) for outcome in outcomes)
+            return 100 * right / len(outcomes) if unanswered < len(outcomes) else None
+
         return cls(
             rows=len(outcomes),
-            accuracy=100 * sum(right) / len(outcomes) if right else None,
+            accuracy=accuracy(scorer),
             routing=100 * traffic[domain] / len(outcomes),
-            unanswered=len(outcomes) - len(right),
+            unanswered=unanswered,
             traffic=dict(traffic.most_common()),
+            strict=accuracy(Scorer()) if scorer.is_loose else None,
         )

@@ -1,7 +1,16 @@
-"""Whether an answer counts as right."""
+"""How much of an answer counts as right, from 0 to 1."""
 
+import math
+import re
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cfr_ray.data.sample import Sample
+
+_NUMBER = re.compile(r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+|\d+|(?=\.\d))(?:\.\d+)?(?:e[+-]?\d+)?")
+_CHOICE = re.compile(r"(?:(?:the )?(?:answer|option)(?: is)?:? )?[(\[]?([a-z])(?:$|[).:\]](?: |$))")
+_DCL_EXACT_FOLDERS = {"AI2D", "TQA", "VQA", "SciVerse"}
 
 
 def normalise(text: str) -> str:
@@ -11,3 +20,65 @@ def normalise(text: str) -> str:
 
 def exact_match(answer: str, references: Sequence[str]) -> bool:
     return normalise(answer) in map(normalise, references)
+
+
+def chosen_letter(text: str) -> str | None:
+    """The b of "B", "(b) lung" or "The answer is B.", but not the a of "a lung"."""
+    match = _CHOICE.match(normalise(text))
+    return match[1] if match else None
+
+
+def row_kind(sample: Sample) -> str:
+    """All that `dcl-sci` needs of a row's question and image path, which no record keeps."""
+    folders = {part for image in sample.images for part in re.split(r"[/\\]", image.name)[:-1]}
+    if folders & _DCL_EXACT_FOLDERS:
+        return "exact"
+    return "list" if sample.question.lower().startswith("which states") else ""
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """`data.scorer` and `data.tolerance`."""
+
+    name: str = "exact"
+    tolerance: float = 0.0
+
+    @property
+    def is_loose(self) -> bool:
+        return self.name.startswith("dcl-")
+
+    def __call__(self, answer: str, references: Sequence[str], kind: str = "") -> float:
+        """The best score against any accepted answer."""
+        if self.is_loose:
+            return max(self._dcl(answer.lower().strip(), r.lower(), kind) for r in references)
+        return float(any(self._matches(answer, reference) for reference in references))
+
+    def _matches(self, answer: str, reference: str) -> bool:
+        if self.name == "any":
+            return exact_match(answer, [*filter(str.strip, re.split("[|;]", reference))])
+        if self.name == "choice" and (letter := chosen_letter(reference)):
+            return chosen_letter(answer) == letter
+        if self.name == "numeric" and len(wanted := _numbers(reference)) == 1:
+            found = _numbers(answer)
+            allowed = self.tolerance * abs(wanted[0]) * (1 + 1e-9)
+            return len(found) == 1 and abs(found[0] - wanted[0]) <= allowed
+        return exact_match(answer, [reference])
+
+    def _dcl(self, answer: str, reference: str, kind: str) -> float:
+        if not answer or "unanswerable" in answer:
+            return 0.0
+        if self.name in ("dcl-rs", "dcl-ad"):
+            return float(answer in reference or reference in answer)
+        if self.name == "dcl-fin":
+            return float(re.sub("[ .]", "", answer) == re.sub("[ .]", "", reference))
+        if self.name == "dcl-sci" and kind == "exact":
+            return float(answer == reference)
+        if self.name == "dcl-sci" and kind == "list":
+            items = [item.strip() for item in reference.split(",")]
+            return sum(item in answer for item in items) / len(items)
+        return float(reference in answer)
+
+
+def _numbers(text: str) -> list[float]:
+    found = _NUMBER.findall(text.lower().replace("−", "-"))
+    return [*filter(math.isfinite, (float(number.replace(",", "")) for number in found))]

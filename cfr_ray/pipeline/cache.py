@@ -4,14 +4,16 @@ import hashlib
 import os
 import pickle
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from cfr_ray.data.location import Location
 from cfr_ray.errors import SettingsError
 from cfr_ray.registry.home import Home
 from cfr_ray.settings import Settings
+
+Value = TypeVar("Value")
 
 
 class Cache:
@@ -22,10 +24,18 @@ class Cache:
             owner = f"{socket.gethostname()}:{home.folder}"
             root /= hashlib.sha256(owner.encode()).hexdigest()[:16]
         self._rows, self._checkpoints = root / "rows", root / "checkpoints" / agent
+        self.kept = root / "kept" / agent
+        """Weights and answers that belong to no release. Deleting them costs only time."""
 
-    def checkpoints(self, domain: str | None = None) -> Location:
+    def checkpoints(self, domain: str) -> Location:
         """Trainable weights only. They stay after a failure, for the run that resumes."""
-        return self._checkpoints / domain if domain else self._checkpoints
+        return self._checkpoints / domain
+
+    def answers(self, test_checksum: str) -> Location:
+        return self.kept / f"answers-{test_checksum[:16]}"
+
+    def comparison(self, key: str) -> Location:
+        return self.kept / f"comparison-{key}"
 
     @contextmanager
     def scratch(self) -> Iterator[Location]:
@@ -52,6 +62,22 @@ class Cache:
 def save(file: Location, value: object) -> Location:
     file.write(pickle.dumps(value))
     return file
+
+
+def keep(file: Location, value: object) -> None:
+    """Save for a later run, which must never find half a file."""
+    save(file.parent / f".{file.name}", value).rename(file)
+
+
+def kept_in(folder: Location) -> Iterator[Any]:
+    return map(load, folder.entries()[0])
+
+
+def once(file: Location, make: Callable[[], Value]) -> Value:
+    if not file.is_file():
+        keep(file, make())
+    value: Value = load(file)
+    return value
 
 
 def load(file: Location) -> Any:

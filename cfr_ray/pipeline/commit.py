@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from cfr_ray.data.location import Location
 from cfr_ray.errors import StorageError
-from cfr_ray.pipeline.assess import Assessor
+from cfr_ray.pipeline.assess import assess
 from cfr_ray.pipeline.encoded_rows import EncodedRows
 from cfr_ray.pipeline.reduce import solve_router
 from cfr_ray.progress import Progress
@@ -75,8 +75,8 @@ def _assessed(
         router_sha256=router.sha256,
         shared=change.shared,
     )
-    assessor = Assessor(Release(0, manifest, artifacts), scratch, progress)
-    domains = assessor.assess(change.encoded_tests, generate=change.generate)
+    draft = Release(0, manifest, artifacts)
+    domains = assess(draft, change.encoded_tests, scratch, progress, generate=change.generate)
     accuracy = {domain.name: domain.score.accuracy if domain.score else None for domain in domains}
     earlier = [
         stage.model_copy(

@@ -65,28 +65,29 @@ def read_features(files: Sequence[Location]) -> Features:
 
 def encode(
     settings: Settings,
-    train: Rows,
-    test: Rows,
+    splits: Sequence[tuple[Rows, bool]],
     scratch: Location,
     advance: Callable[[int], None],
     *,
-    verify: bool,
-) -> tuple[EncodedSplit, EncodedSplit]:
-    """`verify` first checks that the method computes what the model itself does."""
+    verify: bool = False,
+) -> list[EncodedSplit]:
+    """Each split is its rows, and whether they train.
+
+    `verify` first checks that the method computes what the model itself does.
+    """
     work: list[EncodeShard] = []
-    splits, targets = [], []
-    for name, rows in (("train", train), ("test", test)):
-        split = EncodedSplit(EncodedRows(scratch / name, np.zeros(len(rows), ENTRY)), [])
-        splits.append(split)
+    encoded: list[EncodedSplit] = []
+    targets = []
+    for rows, training in splits:
+        folder = scratch / f"{'train' if training else 'test'}{len(encoded)}"
+        encoded.append(split := EncodedSplit(EncodedRows(folder, np.zeros(len(rows), ENTRY)), []))
         for number, shard in enumerate(rows.shards()):
-            cache.save(split.rows.folder / f"{number}.samples", [sample for _, sample in shard])
+            cache.save(folder / f"{number}.samples", [sample for _, sample in shard])
             split.shards.append(np.array([position for position, _ in shard]))
-            work.append(
-                EncodeShard(split.rows.folder, number, name == "train", verify and not work)
-            )
+            work.append(EncodeShard(folder, number, training, verify and not work))
             targets.append((split.rows.index, split.shards[-1]))
     for unit, entries in stream(settings, work):
         index, positions = targets[unit]
         index[positions] = entries
         advance(len(entries))
-    return splits[0], splits[1]
+    return encoded

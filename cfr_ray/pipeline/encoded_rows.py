@@ -41,6 +41,27 @@ class EncodedRows:
         return Encoded(tensors, length=length, targets=targets)
 
 
+@dataclass(frozen=True)
+class JoinedRows:
+    """The rows of several domains, one after another."""
+
+    parts: tuple[EncodedRows, ...]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+    @property
+    def index(self) -> np.ndarray:
+        return np.concatenate([part.index for part in self.parts])
+
+    def read(self, position: int) -> Encoded:
+        for part in self.parts:
+            if position < len(part):
+                return part.read(position)
+            position -= len(part)
+        raise IndexError(position)
+
+
 def write_shard(folder: Location, shard: int, rows: Sequence[Encoded]) -> np.ndarray:
     """Return the rows' index entries. A tensor that rows share is written once."""
     import safetensors.torch

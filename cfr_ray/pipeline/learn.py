@@ -2,13 +2,14 @@
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
 from cfr_ray.cluster import Workers, has_gpu, ray_session
 from cfr_ray.configuration import Choices
 from cfr_ray.data.location import Location
+from cfr_ray.data.sources import DomainFiles
 from cfr_ray.errors import InputError
 from cfr_ray.evaluation.record import Record
 from cfr_ray.method import Files, load_method
@@ -34,7 +35,7 @@ from cfr_ray.settings import Settings
 
 
 @dataclass(frozen=True)
-class Report:
+class Learned:
     release: Release
     verdict: Verdict
     learned: list[str]
@@ -47,14 +48,12 @@ def learn(
     choices: Choices,
     options: Options,
     progress: Progress,
-) -> Report:
+) -> Learned:
     located = locate(arguments, options)
     learner = Learner(registry, choices, options, progress)
-    domains, warnings = check_domains(located, learner.settings, learner.method, options, progress)
+    domains, warnings = learner.check(located)
     for domain in domains:
         refuse_conflict(domain, learner.start, options)
-    for warning in warnings:
-        progress.note(f"Warning: {warning}")
     learner.cache.clear_dead_runs()
     learned, outcome = [], None
     with ExitStack() as stack:
@@ -73,7 +72,7 @@ def learn(
         assert head is not None
         served = registry.aliases().get(CHAMPION) == head.number
         outcome = head, Verdict(served, "everything was already learned")
-    return Report(*outcome, learned, warnings)
+    return Learned(*outcome, learned, warnings)
 
 
 class Learner:
@@ -95,16 +94,23 @@ class Learner:
             self.method.check_adapter(options.adapter)
         self.cache = Cache(registry.home, registry.agent, self.settings)
 
+    def check(self, located: Mapping[str, DomainFiles]) -> tuple[list[CheckedDomain], list[str]]:
+        self.choices.refuse_other_domains(located)
+        own = {name: self.choices.for_domain(self.settings, name) for name in located}
+        domains, warnings = check_domains(located, own, self.method, self.options, self.progress)
+        for warning in warnings:
+            self.progress.note(f"Warning: {warning}")
+        return domains, warnings
+
     def learn(self, domain: CheckedDomain) -> tuple[Release, Verdict]:
         """The paper's Algorithm 1, for one domain."""
-        settings, stage = self.settings, self.progress.stage
+        settings, stage = domain.settings, self.progress.stage
         Workers.plan(settings, settings.train.workers, "train.workers")
         with self.cache.scratch() as scratch, ExitStack() as lock:
             with stage(f"{domain.name}: encoding", len(domain.train) + len(domain.test)) as advance:
+                splits = (domain.train, True), (domain.test, False)
                 verify = self.registry.head() is None
-                train, test = encode(
-                    settings, domain.train, domain.test, scratch, advance, verify=verify
-                )
+                train, test = encode(settings, splits, scratch, advance, verify=verify)
             if self.method.sequential:
                 lock.enter_context(self.registry.lock())
             base, known = self._current(domain)
@@ -146,13 +152,14 @@ class Learner:
             return Trained({"expert": self.options.adapter})
         lesson = plan_lesson(self.method, domain.name, domain.train, train, base, old is not None)
         # A checkpoint fits only the very same training, down to the number of workers.
-        same = repr((domain.fingerprint, self.settings.backbone, self.settings.train, lesson))
+        settings = domain.settings
+        same = repr((domain.fingerprint, settings.backbone, settings.train, lesson))
         folder = (
             self.cache.checkpoints(domain.name) / hashlib.sha256(same.encode()).hexdigest()[:16]
         )
-        steps = Schedule(len(domain.train), self.settings.train).steps
+        steps = Schedule(len(domain.train), settings.train).steps
         with self.progress.stage(f"{domain.name}: training", steps) as advance:
-            return train_expert(self.settings, lesson, train.rows, folder, advance)
+            return train_expert(settings, lesson, train.rows, folder, advance)
 
     def _change(
         self,
@@ -167,7 +174,7 @@ class Learner:
         write = self.registry.artifacts.write
         training = StoredTraining(
             uri=str(domain.files.location),
-            seed=self.settings.train.seed,
+            seed=domain.settings.train.seed,
             checksum=domain.train.checksum,
             fingerprint=domain.fingerprint,
             seconds=trained.seconds,
@@ -182,14 +189,17 @@ class Learner:
             expert=write(trained.weights["expert"]),
             moments=write(moments),
             tests=tuple(tests.values()),
+            description=domain.settings.data.description or (known.description if known else None),
         )
         domains = {d.name: d for d in (base.manifest.domains if base else ())} | {entry.name: entry}
         shared = trained.weights.get("shared")
         verb = "extend" if extended else "replace" if known else "learn"
+        settings, defaults = self._resolve(base)
         return Change(
             f"{verb} {domain.name}",
             base,
-            *self._resolve(base),
+            self.choices.for_domain(settings, domain.name),
+            defaults,
             domains=tuple(domains.values()),
             shared=write(shared) if shared else base.manifest.shared if base else None,
             learned=domain.name,
@@ -199,9 +209,7 @@ class Learner:
         )
 
     def _store_test(self, domain: CheckedDomain, test: EncodedSplit) -> StoredTest:
-        references = [list(sample.answers) for sample in domain.test]
-        record = Record(test.features(), references, [{} for _ in references])
-        data = self.settings.reading
+        record, data = Record.of(test.features(), domain.test), domain.settings.reading
         root = data.images and str(Location.of(data.images))
         return StoredTest(
             sources=tuple(

@@ -40,6 +40,7 @@ class Options:
 @dataclass(frozen=True)
 class CheckedDomain:
     name: str
+    settings: Settings
     files: DomainFiles
     train: Rows
     test: Rows
@@ -80,16 +81,17 @@ def locate(arguments: Sequence[str | os.PathLike[str]], options: Options) -> dic
 
 def check_domains(
     located: Mapping[str, DomainFiles],
-    settings: Settings,
+    by_domain: Mapping[str, Settings],
     method: Method,
     options: Options,
     progress: Progress,
 ) -> tuple[list[CheckedDomain], list[str]]:
     """Return the domains and the warnings, or raise with the problems of all of them."""
-    if settings.train.deepspeed and not find_spec("deepspeed"):
-        raise SettingsError("train.deepspeed: DeepSpeed is not installed here.")
     domains, warnings, refusals = [], [], []
     for name, files in located.items():
+        settings = by_domain[name]
+        if settings.train.deepspeed and not find_spec("deepspeed"):
+            raise SettingsError("train.deepspeed: DeepSpeed is not installed here.")
         with progress.stage(f"{name}: checking") as advance:
             checker = Checker(settings.reading, method.inspect, advance)
             train, test = checker.domain(files)
@@ -100,7 +102,7 @@ def check_domains(
         skipped = checker.problems.bad_rows
         warnings += checker.warnings + [f"Skipped {text}" for text in checker.problems.texts()]
         fingerprint = _fingerprint(train, settings, options)
-        domains.append(CheckedDomain(name, files, train, test, fingerprint, skipped))
+        domains.append(CheckedDomain(name, settings, files, train, test, fingerprint, skipped))
     if refusals:
         raise DataError("\n".join(refusals))
     return domains, warnings

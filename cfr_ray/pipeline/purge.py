@@ -4,12 +4,15 @@ from dataclasses import replace
 
 from cfr_ray.errors import CfrError, NotFoundError
 from cfr_ray.pipeline.cache import Cache
+from cfr_ray.pipeline.commit import Change
 from cfr_ray.pipeline.revise import apply, without
 from cfr_ray.progress import Progress
+from cfr_ray.registry.comparisons import runs_comparing
 from cfr_ray.registry.history import end_release, live_releases, sweep, was_purged
 from cfr_ray.registry.manifest import Release
 from cfr_ray.registry.store import CHALLENGER, CHAMPION, Registry
 from cfr_ray.results import Purge
+from cfr_ray.settings import Settings
 
 
 def purge(registry: Registry, name: str, progress: Progress) -> tuple[Release, Purge]:
@@ -27,12 +30,13 @@ def purge(registry: Registry, name: str, progress: Progress) -> tuple[Release, P
             try:
                 cache = Cache(registry.home, registry.agent, settings)
                 cache.checkpoints(name).delete_folder()
+                cache.kept.delete_folder()
                 cache.clear_dead_runs()
             except (OSError, CfrError) as error:
                 left.append(f"Its checkpoints in {settings.cache.dir} ({error}).")
         for release in holders:
             end_release(registry, release.number, f"{name} was purged.")
-        _, unreached = sweep(registry)
+        _, unreached = sweep(registry, runs_comparing(registry, name))
         head = registry.release(CHALLENGER)
     left += unreached
     if head.manifest.shared:
@@ -55,6 +59,17 @@ def _move_aliases(registry: Registry, name: str, progress: Progress) -> None:
     if champion and _mentions(champion, name):
         together = champion.number == challenger.number
         aliases = (CHALLENGER, CHAMPION) if together else (CHAMPION,)
-        apply(registry, replace(without(champion, name), aliases=aliases), progress)
+        apply(registry, _purged(champion, name, aliases), progress)
     if _mentions(challenger := registry.release(CHALLENGER), name):
-        apply(registry, replace(without(challenger, name), aliases=(CHALLENGER,)), progress)
+        apply(registry, _purged(challenger, name, (CHALLENGER,)), progress)
+
+
+def _purged(base: Release, name: str, aliases: tuple[str, ...]) -> Change:
+    def cleared(settings: Settings) -> Settings:
+        others = {k: v for k, v in settings.domains.items() if not k.startswith(f"{name}.")}
+        return settings.model_copy(update={"domains": others})
+
+    # The release's own data settings may be this domain's, such as its description.
+    defaults = cleared(base.manifest.defaults)
+    settings = cleared(base.manifest.settings).model_copy(update={"data": defaults.data})
+    return replace(without(base, name), settings=settings, defaults=defaults, aliases=aliases)

@@ -2,7 +2,7 @@
 
 from cfr_ray.cluster import ray_session
 from cfr_ray.configuration import Choices
-from cfr_ray.errors import NotFoundError, SettingsError
+from cfr_ray.errors import NotFoundError
 from cfr_ray.pipeline.cache import Cache
 from cfr_ray.pipeline.commit import Change, commit
 from cfr_ray.progress import Progress
@@ -27,8 +27,7 @@ def forget(registry: Registry, name: str, progress: Progress) -> tuple[Release, 
 
 
 def reroute(registry: Registry, choices: Choices, progress: Progress) -> tuple[Release, Verdict]:
-    if others := [key for key in choices.overrides if not key.startswith(("router.", "review."))]:
-        raise SettingsError(f"{others[0]}: reroute takes only router.* and review.* settings.")
+    choices.allow_only("router.", "review.")
     with registry.lock():
         base = registry.release(CHALLENGER)
         manifest = base.manifest

@@ -18,7 +18,7 @@ from cfr_ray.data.location import Location
 from cfr_ray.errors import TrainingError
 from cfr_ray.method import Files, Lesson
 from cfr_ray.pipeline import cache
-from cfr_ray.pipeline.encoded_rows import EncodedRows
+from cfr_ray.pipeline.encoded_rows import EncodedRows, JoinedRows
 from cfr_ray.process import collect_garbage_rarely, is_verbose
 from cfr_ray.settings import Settings
 
@@ -36,14 +36,17 @@ class Trained:
 class TrainingJob:
     settings: Settings
     lesson: Lesson
-    rows: EncodedRows
+    rows: EncodedRows | JoinedRows
     workers: Workers
     folder: Location
     counter: Any
 
     def finish(self, trained: Trained) -> None:
-        cache.save(self.folder / "trained", trained)
-        (self.folder / "finished").write(b"")
+        cache.keep(self.folder / "trained", trained)
+
+
+def finished(folder: Location) -> Trained | None:
+    return cache.load(folder / "trained") if (folder / "trained").is_file() else None
 
 
 @ray.remote(num_cpus=0, max_restarts=3, max_task_retries=3)
@@ -79,12 +82,12 @@ def _loop(config: dict[str, Any]) -> None:
 def train_expert(
     settings: Settings,
     lesson: Lesson,
-    rows: EncodedRows,
+    rows: EncodedRows | JoinedRows,
     folder: Location,
     advance: Callable[[int], None],
 ) -> Trained:
     """Go on from what `folder` holds of an earlier attempt, up to a finished expert."""
-    if not (folder / "finished").is_file():
+    if not (folder / "trained").is_file():
         workers = Workers.plan(settings, settings.train.workers, "train.workers")
         with _counting(advance) as counter:
             _fit(TrainingJob(settings, lesson, rows, workers, folder, counter))

@@ -44,7 +44,9 @@ class _NamedShelf(DiskShelf):
     folders: dict[str, str]
 
     def read(self, path: str) -> Files:
-        return super().read(self.folders[path.rpartition("/")[2]])
+        if (folder := self.folders.get(path.rpartition("/")[2])) is None:
+            raise InputError(f"{self.root} is an export, which holds no moments or test records.")
+        return super().read(folder)
 
 
 @dataclass(frozen=True)

@@ -1,19 +1,20 @@
 """An agent's releases over time: listing, promoting, undoing and deleting them."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 from cfr_ray.errors import InputError, NotFoundError
 from cfr_ray.registry.manifest import Release
-from cfr_ray.registry.store import CHALLENGER, CHAMPION, ENDED_TAG, MANIFEST_TAG, Registry
+from cfr_ray.registry.store import CHALLENGER, CHAMPION, ENDED_TAG, MANIFEST_TAG, Registry, pages
+from cfr_ray.registry.tracking import runs_tagged
 from cfr_ray.results import Collected, ReleaseSummary
 
 
 def versions(registry: Registry) -> list[Any]:
     """MLflow's model versions, oldest first."""
     with registry.mlflow() as client:
-        found = _pages(client.search_model_versions, f"name = '{registry.agent}'")
+        found = pages(client.search_model_versions, f"name = '{registry.agent}'")
         return sorted((v for v in found if MANIFEST_TAG in v.tags), key=lambda v: int(v.version))
 
 
@@ -86,7 +87,7 @@ def was_purged(registry: Registry, name: str) -> bool:
     return any(v.tags.get(ENDED_TAG) == f"{name} was purged." for v in versions(registry))
 
 
-def sweep(registry: Registry) -> tuple[int, list[str]]:
+def sweep(registry: Registry, other_runs: Sequence[str] = ()) -> tuple[int, list[str]]:
     """Delete what no live release needs. Return the count of artifacts, and what stayed."""
     needed, kept_runs, unreached = set(), set(), []
     with registry.mlflow() as client:
@@ -101,9 +102,8 @@ def sweep(registry: Registry) -> tuple[int, list[str]]:
                 for tag in stale:
                     client.delete_model_version_tag(registry.agent, version.version, tag)
         spare = [digest for digest in registry.artifacts.checksums() if digest not in needed]
-        ours = "tags.`cfr.run` = 'release'"
-        found = _pages(client.search_runs, [registry.experiment.experiment_id], ours)
-        runs = [run.info.run_id for run in found if run.info.run_id not in kept_runs]
+    found = (run.info.run_id for run in runs_tagged(registry, "cfr.run", "release"))
+    runs = [*(run for run in found if run not in kept_runs), *other_runs]
     for path in [*(f"{registry.artifacts.folder}/{digest}" for digest in spare), *runs]:
         try:
             registry.shelf.delete(path)
@@ -112,12 +112,3 @@ def sweep(registry: Registry) -> tuple[int, list[str]]:
     if not registry.delete_runs(runs):
         unreached.append("Its runs are in the server's bin until `mlflow gc` is run there.")
     return len(spare), unreached
-
-
-def _pages(search: Any, *arguments: Any) -> Iterator[Any]:
-    token = None
-    while True:
-        page = search(*arguments, page_token=token)
-        yield from page
-        if not (token := page.token):
-            return

@@ -6,17 +6,21 @@ from dataclasses import dataclass, replace
 from pydantic import BaseModel, ValidationError
 
 from cfr_ray.configuration import Choices
+from cfr_ray.data.checking import Checker
+from cfr_ray.data.location import Location
+from cfr_ray.data.rows import Rows
+from cfr_ray.data.sources import Source
 from cfr_ray.engine import Knowledge
-from cfr_ray.errors import SettingsError, StorageError
+from cfr_ray.errors import StorageError
 from cfr_ray.evaluation.record import Score
-from cfr_ray.method import Files
+from cfr_ray.method import Files, load_method
 from cfr_ray.registry.artifacts import Artifacts
 from cfr_ray.routing.router import Router
 from cfr_ray.settings import DataSettings, Settings
 
 FORMAT = 1
 MANIFEST_FILE = "manifest.json"
-_PER_CALL = ("data", "generate", "encode", "serve", "cluster", "cache")
+_PER_CALL = ("data.", "generate.", "encode.", "serve.", "cluster.", "cache.")
 
 
 class StoredSource(BaseModel, frozen=True):
@@ -33,6 +37,16 @@ class StoredTest(BaseModel, frozen=True):
     checksum: str
     features: str
     answers: str
+
+    def reread(self, settings: Settings) -> Rows | None:
+        """The test rows, unless their files have gone or changed."""
+        sources = [Source(Location.of(s.uri), s.is_tree, s.split) for s in self.sources]
+        for limits in (False, True):  # Rows past the backbone's limits may have been skipped.
+            inspect = load_method(settings).inspect if limits else None
+            rows = Checker(self.data, inspect).test_rows(sources)
+            if not len(rows) or rows.checksum == self.checksum:
+                return rows if len(rows) else None
+        return None
 
 
 class StoredTraining(BaseModel, frozen=True):
@@ -54,6 +68,7 @@ class Domain(BaseModel, frozen=True):
     moments: str
     tests: tuple[StoredTest, ...] = ()
     score: Score | None = None
+    description: str | None = None
 
 
 class Stage(BaseModel, frozen=True):
@@ -124,8 +139,7 @@ class Release:
     def with_settings(self, choices: Choices) -> "Release":
         """The release as one call wants to run it. Its own data settings were for its own call."""
         own = self.manifest.settings.model_copy(update={"data": self.manifest.defaults.data})
-        if fixed := [key for key in choices.overrides if key.split(".")[0] not in _PER_CALL]:
-            raise SettingsError(f"{fixed[0]}: only {', '.join(_PER_CALL)} settings apply here.")
+        choices.allow_only(*_PER_CALL)
         settings = choices.resolve(own)[0]
         return replace(self, manifest=self.manifest.model_copy(update={"settings": settings}))
 

@@ -49,6 +49,9 @@ class Registry:
         except MlflowException as error:
             raise StorageError(f"MLflow failed: {error.message}") from error
 
+    def exists(self) -> bool:
+        return self._model() is not None
+
     def create(self) -> None:
         with self.mlflow() as client:
             name = EXPERIMENT_PREFIX + self.agent
@@ -164,6 +167,15 @@ class Registry:
             known = ", ".join(f"{alias} ({number})" for alias, number in sorted(aliases.items()))
             raise NotFoundError(f"Agent {self.agent} has no release {reference}. It has: {known}.")
         return aliases[str(reference)]
+
+
+def pages(search: Any, *arguments: Any) -> Iterator[Any]:
+    token = None
+    while True:
+        page = search(*arguments, page_token=token)
+        yield from page
+        if not (token := page.token):
+            return
 
 
 def _unless_missing(get: Any, *names: str) -> Any:

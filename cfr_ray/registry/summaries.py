@@ -1,9 +1,10 @@
 """A release as the results that users see."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from cfr_ray.evaluation.metrics import continual_metrics
-from cfr_ray.registry.manifest import Release
+from cfr_ray.evaluation.record import Score
+from cfr_ray.registry.manifest import Release, Stage
 from cfr_ray.results import DomainStatus, Evaluation, Status
 
 
@@ -25,9 +26,14 @@ def status_of(agent: str, release: Release, aliases: Mapping[str, int]) -> Statu
 
 def evaluation_of(release: Release) -> Evaluation:
     scores = {domain.name: domain.score for domain in release.manifest.domains}
-    stages = release.stages
+    return summarise(release.number, release.stages, scores)
+
+
+def summarise(
+    release: int, stages: Sequence[Stage], scores: Mapping[str, Score | None]
+) -> Evaluation:
     return Evaluation(
-        release=release.number,
+        release=release,
         domains=list(scores),
         stages=[stage.release for stage in stages],
         matrix=[[stage.accuracy.get(name) for name in scores] for stage in stages],
@@ -35,4 +41,5 @@ def evaluation_of(release: Release) -> Evaluation:
         metrics=continual_metrics([(stage.learned, stage.accuracy) for stage in stages]),
         unanswered={name: score.unanswered for name, score in scores.items() if score},
         traffic={name: score.traffic for name, score in scores.items() if score},
+        strict={name: s.strict for name, s in scores.items() if s and s.strict is not None},
     )

@@ -5,6 +5,7 @@ true, whatever is learned or forgotten later.
 """
 
 from collections.abc import Iterable
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -17,6 +18,8 @@ _FOLDS = 5
 _FEWEST_SUBJECTS = 20
 _SHRINKAGE = 0.3
 _CONTRAST = 0.9
+_SHAPES = WeakKeyDictionary[Moments, tuple[Ellipsoid, float]]()
+"""For a caller that solves many routers from the same moments."""
 
 
 def distance_quantiles(moments: Moments, rows: np.ndarray, subjects: np.ndarray) -> np.ndarray:
@@ -80,6 +83,9 @@ def familiarities(arrays: dict[str, np.ndarray], rows: np.ndarray) -> np.ndarray
 
 def _own_shape(moments: Moments) -> tuple[Ellipsoid, float]:
     """The domain's ellipsoid, and the factor that brings a row into its units."""
-    covariance = moments.covariance
-    floor = variance_floor(covariance, moments.mean, _SHRINKAGE)
-    return Ellipsoid.of(moments.mean / np.sqrt(floor), covariance / floor)[0], floor**-0.5
+    if moments not in _SHAPES:
+        covariance = moments.covariance
+        floor = variance_floor(covariance, moments.mean, _SHRINKAGE)
+        shape, _ = Ellipsoid.of(moments.mean / np.sqrt(floor), covariance / floor)
+        _SHAPES[moments] = shape, floor**-0.5
+    return _SHAPES[moments]

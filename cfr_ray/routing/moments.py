@@ -23,7 +23,7 @@ def present(features: np.ndarray) -> np.ndarray:
     return has
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Moments:
     count: int
     total: np.ndarray

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -54,9 +54,13 @@ class Router:
         settings: RouterSettings,
         *,
         gpu: bool = False,
+        order: Sequence[str] | None = None,
     ) -> "Router":
-        """Sum in name order on one thread, so that the bits never depend on the learning order."""
-        names = tuple(sorted(domains))
+        """Sum in name order on one thread, so that the bits never depend on the learning order.
+
+        `order` sums only those domains, and in that order, to measure whether it would matter.
+        """
+        names = tuple(order or sorted(domains))
         views = {name: set(domains[name]()) for name in names}
 
         def having(view: str) -> Iterator[Moments]:

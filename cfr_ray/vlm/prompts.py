@@ -42,7 +42,7 @@ class Prompter:
         self.settings = settings
         self.config = pretrained(transformers.AutoConfig, settings)
         self.sees = hasattr(self.config, "vision_config")
-        loader = transformers.AutoProcessor if self.sees else transformers.AutoTokenizer
+        loader = _processor_class(self.config) if self.sees else transformers.AutoTokenizer
         self.processor = pretrained(loader, settings)
         self.tokenizer = self.processor.tokenizer if self.sees else self.processor
         if not getattr(self.processor, "chat_template", None):
@@ -251,6 +251,15 @@ class Prompter:
             f"too long for the model: {size}, and the limit is {self.limit:,} tokens with the "
             "answer (backbone.max_tokens)"
         )
+
+
+def _processor_class(config: Any) -> Any:
+    """The model's processor, without any part for video: that would need torchvision."""
+    usual = transformers.PROCESSOR_MAPPING.get(type(config), None)
+    if usual is None or "video_processor" not in (parts := usual.get_attributes()):
+        return transformers.AutoProcessor
+    parts.remove("video_processor")
+    return type(usual.__name__, (usual,), {"get_attributes": staticmethod(parts.copy)})
 
 
 def _shared(first: list[int], second: list[int]) -> int:

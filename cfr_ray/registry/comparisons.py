@@ -1,0 +1,43 @@
+"""Comparisons as MLflow runs. They belong to the agent, and to none of its releases."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from cfr_ray.registry.store import Registry
+from cfr_ray.registry.tracking import finish_run, runs_tagged
+from cfr_ray.results import Comparison
+from cfr_ray.settings import Settings
+
+_KEY_TAG, _FILE = "cfr.comparison", "comparison.json"
+
+
+def log_comparison(
+    registry: Registry, key: str, comparison: Comparison, settings: Settings
+) -> None:
+    points = []
+    for method in comparison.methods:
+        figures = {f"accuracy/{name}": each for name, each in method.accuracy.items()}
+        figures |= method.metrics
+        points += [(f"{method.method}/{name}", each.value, 0) for name, each in figures.items()]
+    tags = {"cfr.run": "comparison", _KEY_TAG: key}
+    tags |= {f"compared.{name}": "yes" for name in comparison.domains}
+    registry.create()
+    files = {_FILE: comparison.model_dump_json(indent=1).encode()}
+    finish_run(registry, "compare", tags, points, settings, files)
+
+
+def find_comparison(registry: Registry, key: str | None = None) -> Comparison | None:
+    """The one made under this key, or else the newest."""
+    for run in _runs(registry):
+        if run.info.status == "FINISHED" and key in (None, run.data.tags[_KEY_TAG]):
+            files = registry.shelf.read(f"{run.info.run_id}/artifacts/evaluation")
+            return Comparison.model_validate_json(files[_FILE])
+    return None
+
+
+def runs_comparing(registry: Registry, domain: str) -> list[str]:
+    return [run.info.run_id for run in _runs(registry) if f"compared.{domain}" in run.data.tags]
+
+
+def _runs(registry: Registry) -> Iterator[Any]:
+    return runs_tagged(registry, "cfr.run", "comparison")

@@ -1,0 +1,1 @@
+"""`report`: a release as one self-contained HTML page."""

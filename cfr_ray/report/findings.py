@@ -1,0 +1,83 @@
+"""What the page shows beyond the matrix, read from a release's records."""
+
+import base64
+import io
+from dataclasses import dataclass, field
+
+from cfr_ray.data.image_files import read_image
+from cfr_ray.data.images import Picture
+from cfr_ray.evaluation.record import Outcome
+from cfr_ray.registry.manifest import Release, StoredTest
+from cfr_ray.registry.scoring import outcomes, read_record, scorer_of
+
+_THUMBNAIL = 240, 240
+
+
+@dataclass(frozen=True)
+class Mistake:
+    domain: str
+    test: StoredTest
+    row: int
+    outcome: Outcome
+    margin: float
+
+
+@dataclass(frozen=True)
+class ShownMistake:
+    mistake: Mistake
+    question: str
+    images: list[str]
+    """As data: URIs."""
+
+
+@dataclass
+class Findings:
+    margins: dict[str, list[float]] = field(default_factory=dict)
+    """Per test row, its own expert's score less the best other's. Negative is misrouted."""
+    familiarity: dict[str, list[float]] = field(default_factory=dict)
+    mistakes: list[Mistake] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, release: Release) -> "Findings":
+        found, knowledge = cls(), release.knowledge()
+        for domain in release.manifest.domains:
+            name = domain.name
+            for test in domain.tests:
+                record, scorer = read_record(release, name, test), scorer_of(domain)
+                routes = knowledge.router.route(record.features)
+                for row, outcome in enumerate(outcomes(record, knowledge, routes)):
+                    scores = dict(routes[row].scores)
+                    margin = scores.pop(name) - max(scores.values(), default=0.0)
+                    found.margins.setdefault(name, []).append(margin)
+                    found.familiarity.setdefault(name, []).append(routes[row].familiarity)
+                    if outcome.answer is not None and not outcome.mark(scorer):
+                        found.mistakes.append(Mistake(name, test, row, outcome, margin))
+        return found
+
+    def worst(self, release: Release, count: int) -> tuple[list[ShownMistake], list[str]]:
+        """Return each domain's most clearly misrouted wrong answers first, and any warnings."""
+        shown, warnings = [], []
+        for domain in release.manifest.domains if count else ():
+            own = [mistake for mistake in self.mistakes if mistake.domain == domain.name]
+            own = sorted(own, key=lambda m: (m.outcome.expert == m.domain, m.margin))[:count]
+            for test in domain.tests:
+                chosen = [mistake for mistake in own if mistake.test is test]
+                if chosen and (rows := test.reread(release.manifest.settings)):
+                    samples = rows.take([mistake.row for mistake in chosen])
+                    shown += [
+                        ShownMistake(mistake, sample.question, [*map(_thumbnail, sample.images)])
+                        for mistake, sample in zip(chosen, samples, strict=True)
+                    ]
+                elif chosen:
+                    warnings.append(
+                        f"{domain.name}: its mistakes are left out, because "
+                        f"{test.sources[0].uri} has gone or changed."
+                    )
+        return shown, warnings
+
+
+def _thumbnail(picture: Picture) -> str:
+    image = read_image(picture).load()
+    image.thumbnail(_THUMBNAIL)
+    image.save(file := io.BytesIO(), "JPEG", quality=85)
+    return f"data:image/jpeg;base64,{base64.b64encode(file.getvalue()).decode()}"
