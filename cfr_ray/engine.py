@@ -92,7 +92,7 @@ class Engine:
 
     def _admit(self) -> list[Request]:
         self.running = [request for request in self.running if not request.done]
-        arrivals = []
+        arrivals: list[Request] = []
         room = self._settings.batch_size - len(self.running) - len(self._routed)
         while self.waiting and len(arrivals) < room:
             if not (request := self.waiting.popleft()).cancelled:

@@ -43,7 +43,7 @@ def pack_linear_layers(modules: Iterable[nn.Module]) -> None:
     layers = [m for m in modules if type(m) is nn.Linear and m.weight.is_cpu]
     if (
         platform.machine() != "x86_64"
-        or not torch.backends.mkldnn.is_available()  # type: ignore[no-untyped-call]
+        or not torch.backends.mkldnn.is_available()
         or sum(layer.weight.numel() for layer in layers) > 2e9
     ):
         return

@@ -30,7 +30,7 @@ class Section(BaseModel):
 
 
 class BackboneSettings(Section):
-    model: str = Field("HuggingFaceTB/SmolVLM-256M-Instruct", min_length=1)
+    model: str = Field(default="HuggingFaceTB/SmolVLM-256M-Instruct", min_length=1)
     """A model on the Hugging Face hub, or a folder."""
     revision: str | None = None
     """A branch, tag or commit. The first release pins the commit."""
@@ -49,7 +49,7 @@ class ExpertSettings(Section):
     """Rank of the LoRA update on every linear layer of the language model."""
     alpha: PositiveInt = 64
     """The update is scaled by alpha / rank."""
-    dropout: float = Field(0.0, ge=0, lt=1)
+    dropout: float = Field(default=0.0, ge=0, lt=1)
     """LoRA dropout."""
     projector: bool = True
     """Give the expert its own copy of the projector, where the domain has images."""
@@ -68,15 +68,15 @@ class LearSettings(Section):
     """Start a new classifier from a linear probe, and not at random."""
     probe_decay: PositiveFloat = 0.01
     """The probe's L2 penalty."""
-    smoothing: float = Field(0.1, ge=0, lt=1)
+    smoothing: float = Field(default=0.1, ge=0, lt=1)
     """Label smoothing."""
     backbone_learning_rate: PositiveFloat = 5e-5
     """The branches' peak rate. The expert's is train.learning_rate."""
-    mi_weight: float = Field(1.0, ge=0)
+    mi_weight: float = Field(default=1.0, ge=0)
     """Weight of MIBPA: old experts predict alike under the new and the frozen global branch."""
-    kl_weight: float = Field(0.01, ge=0)
+    kl_weight: float = Field(default=0.01, ge=0)
     """Weight of KLDBFA: the local features keep their distribution."""
-    hsic_weight: float = Field(1.0, ge=0)
+    hsic_weight: float = Field(default=1.0, ge=0)
     """Weight of HSICBCO: the two branches stay independent."""
 
 
@@ -97,25 +97,25 @@ class TrainSettings(Section):
     """The peak rate of the expert's own projector."""
     schedule: Literal["cosine", "constant"] = "cosine"
     """How the rate falls after the warm-up."""
-    warmup: float = Field(0.03, ge=0, le=1)
+    warmup: float = Field(default=0.03, ge=0, le=1)
     """Share of the steps over which the rate rises."""
-    weight_decay: float = Field(0.0, ge=0)
+    weight_decay: float = Field(default=0.0, ge=0)
     """Weight decay."""
-    clip: float = Field(1.0, ge=0)
+    clip: float = Field(default=1.0, ge=0)
     """Largest gradient norm. 0 turns clipping off."""
-    seed: int = Field(0, ge=0, lt=2**31)
+    seed: int = Field(default=0, ge=0, lt=2**31)
     """Seeds the expert's start, the row order and dropout."""
     workers: PositiveInt = 1
     """Ray Train workers, with a GPU each where there are GPUs."""
     deepspeed: bool | None = None
     """Train with DeepSpeed. Null means wherever it is installed."""
-    zero_stage: int = Field(2, ge=0, le=3)
+    zero_stage: int = Field(default=2, ge=0, le=3)
     """DeepSpeed's ZeRO stage."""
     dtype: DType = "auto"
     """Precision for training. Auto is bfloat16 where the hardware has it."""
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
-    checkpoint_minutes: float = Field(5, ge=0)
+    checkpoint_minutes: float = Field(default=5, ge=0)
     """Time between the checkpoints that an interrupted run resumes from."""
 
 
@@ -135,13 +135,13 @@ class RouterSettings(Section):
     """Ridge: the view that it reads. The paper's is `prompt`."""
     shrinkage: PositiveFloat = 0.5
     """Gaussian: the share of the mean variance that is added in every direction."""
-    own_share: float = Field(0.3, ge=0)
+    own_share: float = Field(default=0.3, ge=0)
     """Gaussian: the weight of a domain's own covariance beside the pooled one."""
-    small_domain_bonus: float = Field(3.0, ge=0)
+    small_domain_bonus: float = Field(default=3.0, ge=0)
     """Gaussian: a domain's cost falls by this, divided by its rows."""
-    reject_rate: float = Field(0.005, ge=0, le=0.5)
+    reject_rate: float = Field(default=0.005, ge=0, le=0.5)
     """The share of a domain's own rows that may be turned away as unfamiliar. 0 turns none away."""
-    blend: float = Field(0.0, ge=0, le=1)
+    blend: float = Field(default=0.0, ge=0, le=1)
     """Mix the top two experts when their scores are closer than this. 0 never mixes."""
 
 
@@ -150,7 +150,7 @@ class GenerateSettings(Section):
     """The longest answer, unless a request says otherwise."""
     batch_size: PositiveInt = 16
     """Most answers that one process generates at once."""
-    max_experts: int = Field(16, ge=2)
+    max_experts: int = Field(default=16, ge=2)
     """Most experts that one process keeps in memory."""
 
 
@@ -163,13 +163,13 @@ class DataSettings(Section):
     """The folder that image paths start from. Null is the data file's folder."""
     encoding: str = "utf-8"
     """The text encoding of CSV, TSV and JSON files."""
-    holdout: float = Field(0.0, ge=0, lt=1)
+    holdout: float = Field(default=0.0, ge=0, lt=1)
     """Share of the training rows to test on, in place of a test file."""
-    description: str | None = Field(None, max_length=1000)
+    description: str | None = Field(default=None, max_length=1000)
     """What the domain is about, for the prompted router of `cfr compare`."""
     scorer: ScorerName = "exact"
     """When a test answer counts as right."""
-    tolerance: float = Field(0.05, ge=0)
+    tolerance: float = Field(default=0.05, ge=0)
     """The relative error that the numeric scorer allows."""
 
     @field_validator("encoding")
@@ -185,7 +185,7 @@ class DataSettings(Section):
 class ReviewSettings(Section):
     mode: Literal["auto", "manual"] = "auto"
     """Auto makes a release champion if it passes the review. Manual waits for `cfr promote`."""
-    margin: float = Field(5.0, ge=0)
+    margin: float = Field(default=5.0, ge=0)
     """The points of accuracy that an earlier domain may lose against the champion."""
 
 
@@ -196,9 +196,9 @@ class ServeSettings(Section):
     """Replicas at most. Null is one per GPU, or one per eight CPUs, that the cluster has now."""
     max_requests: PositiveInt = 256
     """Requests in progress or waiting. One more gets a 429."""
-    upscale_seconds: float = Field(10, ge=0)
+    upscale_seconds: float = Field(default=10, ge=0)
     """How long the batches must be full before a replica is added."""
-    downscale_seconds: float = Field(300, ge=0)
+    downscale_seconds: float = Field(default=300, ge=0)
     """How long a replica must be spare before it is removed."""
     poll_seconds: PositiveFloat = 2
     """Time between looks at the alias."""
@@ -207,7 +207,7 @@ class ServeSettings(Section):
 
 
 class ClusterSettings(Section):
-    gpus_per_worker: float | None = Field(None, ge=0, le=1)
+    gpus_per_worker: float | None = Field(default=None, ge=0, le=1)
     """GPU share of each encoder, trainer and replica. Null is 1 if the cluster has a GPU now."""
 
 

@@ -1,9 +1,11 @@
 import json
+from functools import partial
 
 import pytest
 
 from cfr_ray import Agent
 from cfr_ray.cli.main import run
+from cfr_ray.demo import write_demo_data
 from tests import tiny
 from tests.processes import beyond_loopback, python, started, wait_until
 
@@ -70,39 +72,43 @@ def test_check_exits_2_on_problems_and_prints_users_text_as_text(cfr, tmp_path):
     assert status == 2 and "[red]\\x1b[2J" in out and "a.json row 2: no answer" in out
 
 
-def test_a_killed_learn_runs_again_quietly_and_only_on_loopback(agent, domains, tmp_path):
-    command = [
-        "-m",
-        "cfr_ray",
-        "learn",
-        domains["mixed"] / "train.jsonl",
-        "--home",
-        agent.home,
-        "--json",
-    ]
-    command += ["--set", "train.max_steps=3", "--set", "review.margin=100"]
-    before = agent.status()
-    with started(command, tmp_path) as first:
-        wait_until(
-            lambda: first.members() and list(agent.home.glob("cache/rows/*/train0/*.samples"))
-        )
-        first.process.kill()
-    assert agent.status() == before
+def test_learn_survives_kills_and_runs_quietly_on_loopback(agent, domains, tmp_path):
+    command = ["-m", "cfr_ray", "learn", domains["mixed"] / "train.jsonl", "--home", agent.home]
+    command += ["--json", "--set", "train.max_steps=3", "--set", "review.margin=100"]
+    before, sockets, trainers = agent.status(), set(), []
 
-    with started(command, tmp_path) as second:
-        sockets, trained_on = set(), set()
+    def experts():
+        return len(list(agent.home.rglob("adapter_config.json")))
 
-        def finished():
-            sockets.update(second.sockets())
-            trained_on.update(second.named("RayTrainWorker"))
-            return second.process.poll() is not None
+    def watched(family, condition):
+        sockets.update(family.sockets())
+        trainers[-1].update(family.named("RayTrainWorker"))
+        return condition() or family.process.poll() is not None
 
-        wait_until(finished, 400)
-        wait_until(lambda: not second.members(), 30)
-    assert second.json()["champion"] == 3
-    assert trained_on and any(listening for listening, _ in sockets)
-    assert beyond_loopback(sockets) == set()
+    # While it encodes, and while it holds the lock to commit.
+    for moment in (lambda: list(agent.home.glob("cache/rows/*/*/*")), lambda: experts() > 2):
+        trainers.append(set())
+        with started(command, tmp_path) as killed:
+            wait_until(partial(watched, killed, moment), 400)
+            killed.process.kill()
+            assert killed.process.wait() == -9
+        assert agent.status() == before
+
+    trainers.append(set())
+    with started(command, tmp_path) as last:
+        wait_until(partial(watched, last, lambda: False), 400)
+        wait_until(lambda: not last.members(), 30)
+    assert last.json()["champion"] == 3
+    assert [len(each) for each in trainers] == [0, 1, 0]  # The trained expert was not lost.
+    assert any(listening for listening, _ in sockets) and beyond_loopback(sockets) == set()
     ours = ("mixed: ", "Warning: ", "Solving", "Answering")
-    assert [line for line in second.err.read_text().splitlines() if not line.startswith(ours)] == []
+    for log in (killed.err.read_text(), last.err.read_text()):
+        assert [line for line in log.splitlines() if not line.startswith(ours)] == []
     assert not list(agent.home.glob("cache/rows/*"))
     assert Agent(home=agent.home).ask("what colour", tiny.png()).answer == "red"
+
+
+def test_the_demos_data_is_clean(tmp_path):
+    for folder in write_demo_data(tmp_path):
+        check = Agent(home=tmp_path / "home").check(folder)
+        assert (check.rows, check.test_rows, check.problems, check.warnings) == (120, 40, [], [])

@@ -130,7 +130,7 @@ def _message(message: Any, inline: list[Picture]) -> Message:
     if keys.get("toolcalls") or keys.get("functioncall"):
         raise DataError("tool call: only text answers can be learned")
     content = keys.get("content", keys.get("value"))
-    pieces = content if isinstance(content, list) else [content]
+    pieces: list[Any] = content if isinstance(content, list) else [content]
     # Markers count only where a turn has no image parts to place its images.
     marked = role == "user" and not any(map(_is_image, pieces))
     parts: list[Part] = []

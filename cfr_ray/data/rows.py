@@ -146,6 +146,6 @@ class Rows:
         if shard:
             yield shard
 
-    def _column(self, values: array) -> np.ndarray:  # type: ignore[type-arg]
+    def _column(self, values: array) -> np.ndarray:
         column: np.ndarray = np.asarray(values)[self.indices]
         return column

@@ -68,7 +68,7 @@ class Vit:
     def pixels(self, images: Sequence[Image.Image]) -> Tensor:
         """Resize whole, with no crop, and normalise as the model was trained."""
         size = self.size, self.size
-        array = np.stack([image.resize(size, Image.Resampling.BICUBIC) for image in images]) / 255
+        array = np.array([image.resize(size, Image.Resampling.BICUBIC) for image in images]) / 255
         array = (array - self._processor.image_mean) / self._processor.image_std
         return torch.from_numpy(array).permute(0, 3, 1, 2).to(self.device, self.dtype)
 

@@ -110,6 +110,6 @@ def _answer(
             advance(len(answers))
         with out.create() as file:
             for offset in offsets:
-                lines.seek(offset)
+                lines.seek(int(offset))
                 file.write(lines.readline())
     return experts

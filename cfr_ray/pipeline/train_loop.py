@@ -91,7 +91,7 @@ def _join_workers(job: TrainingJob) -> torch.device:
         LOCAL_RANK=str(device.index or 0),
         DS_ACCELERATOR=device.type,
     )
-    address, descriptor = None, None
+    address, descriptor = ("", 0), None
     if rank == 0:
         listener = socket.create_server((ray.util.get_node_ip_address(), 0))
         address, descriptor = listener.getsockname(), listener.detach()

@@ -49,8 +49,8 @@ def describe(
     for name, before, after in _pairs(manifest, champion):
         if after is None:
             continue
-        accuracy = _change(before and before.accuracy, after.accuracy)
-        routing = _change(before and before.routing, after.routing)
+        accuracy = _change(before.accuracy if before else None, after.accuracy)
+        routing = _change(before.routing if before else None, after.routing)
         taken = ", ".join(f"{other} ({n})" for other, n in after.traffic.items() if other != name)
         lines.append(f"| {name} | {accuracy} | {routing} | {taken} |")
         tags |= {f"accuracy.{name}": accuracy, f"routing.{name}": routing}

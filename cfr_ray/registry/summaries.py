@@ -35,7 +35,7 @@ def summarise(
     return Evaluation(
         release=release,
         domains=list(scores),
-        stages=[stage.release for stage in stages],
+        stages=[stage.release or release for stage in stages],
         matrix=[[stage.accuracy.get(name) for name in scores] for stage in stages],
         routing={name: score.routing if score else None for name, score in scores.items()},
         metrics=continual_metrics([(stage.learned, stage.accuracy) for stage in stages]),

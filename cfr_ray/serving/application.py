@@ -15,6 +15,7 @@ from cfr_ray.registry.home import Home
 from cfr_ray.registry.releases import open_reader
 from cfr_ray.serving.dispatcher import Dispatcher
 from cfr_ray.serving.guards import KEY_VARIABLE, key_digest
+from cfr_ray.serving.ray_defaults import listen_on_the_nodes_address_only
 from cfr_ray.serving.replica import Replica
 from cfr_ray.serving.routes import http_app
 from cfr_ray.settings import Settings
@@ -32,6 +33,7 @@ class Arguments(BaseModel):
 
 class Ingress:
     def __init__(self, replicas: Any, settings: Settings, digest: bytes | None) -> None:
+        listen_on_the_nodes_address_only()
         self._dispatcher = Dispatcher(replicas, settings.serve.max_requests)
         self._settings = settings
         self._digest = digest or key_digest(os.environ.get(KEY_VARIABLE))

@@ -29,7 +29,7 @@ class Metrics:
                 ("cfr_routing_seconds", "The part of it spent on pooling and scoring."),
             )
         )
-        registry.register(self)  # type: ignore[arg-type]
+        registry.register(self)
 
     def answered(self, update: Update) -> None:
         self._requests.labels(update.cfr["expert"] or BASE).inc()

@@ -20,6 +20,7 @@ from cfr_ray.registry.releases import open_reader
 from cfr_ray.results import answer_of
 from cfr_ray.serving.follower import Follower
 from cfr_ray.serving.protocol import ApiError, Question, ReplicaState, Update
+from cfr_ray.serving.ray_defaults import listen_on_the_nodes_address_only
 
 logger = logging.getLogger("ray.serve")
 
@@ -29,6 +30,7 @@ class Replica:
         self, home: Home, agent: str, reference: str, first: Release, workers: Workers
     ) -> None:
         collect_garbage_rarely()
+        listen_on_the_nodes_address_only()
         import torch
 
         # MLflow would retry for four minutes before an outage showed.

@@ -15,6 +15,7 @@ from cfr_ray.registry.home import Home
 from cfr_ray.registry.releases import open_reader
 from cfr_ray.serving.application import bind, log_settings
 from cfr_ray.serving.guards import KEY_VARIABLE, is_loopback, key_digest
+from cfr_ray.serving.ray_defaults import show_only_the_deployments_logs
 
 
 @contextmanager
@@ -32,6 +33,7 @@ def running(
     port = port if is_remote() else free_port(host, port)
     name = f"cfr-{agent}"
     with ray_session(worker_logs=True):
+        show_only_the_deployments_logs()
         serve.start(http_options={"host": host, "port": port}, logging_config=log_settings())
         try:
             try:

@@ -4,13 +4,17 @@ import shutil
 import sqlite3
 from pathlib import Path
 
+import httpx2 as httpx
 import mlflow
 import pytest
 
 from cfr_ray import Agent, InputError, NotFoundError, Settings, StorageError
+from cfr_ray.pipeline import learn
 from cfr_ray.pipeline.cache import Cache
 from cfr_ray.registry.home import Home
 from cfr_ray.registry.manifest import Manifest
+from cfr_ray.registry.review import review
+from cfr_ray.registry.store import Registry
 from tests import tiny
 from tests.processes import python
 
@@ -137,3 +141,42 @@ def test_the_champion_predicts_as_an_mlflow_model(agent, monkeypatch):
     model = mlflow.pyfunc.load_model("models:/default@champion")
     answers = model.predict([{"question": "what colour", "image": tiny.png("blue")}])
     assert answers[["answer", "expert", "release"]].values.tolist() == [["blue", "colour", 2]]
+
+
+@pytest.mark.parametrize("step", ["publish", "point"])
+def test_a_crash_before_an_alias_moves_leaves_the_champion_whole(agent, monkeypatch, step):
+    before = agent.status()
+    with monkeypatch.context() as patch:
+        patch.setattr(Registry, step, lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            agent.forget("colour")
+    assert agent.status() == before
+    assert agent.forget("colour").promoted
+
+
+def test_a_learn_does_not_undo_a_rollback_that_overlaps_it(agent, exported, domains, monkeypatch):
+    reduce_moments = learn.reduce_moments
+
+    def meanwhile(*arguments):
+        Agent(home=agent.home).rollback()
+        return reduce_moments(*arguments)
+
+    monkeypatch.setattr(learn, "reduce_moments", meanwhile)
+    data = f"again={domains['colour'] / 'train.jsonl'}"
+    released = agent.learn(data, adapter=exported / "experts/colour")
+    assert [domain.name for domain in released.domains] == ["bins", "again"]
+
+
+def test_a_domain_that_can_no_longer_be_scored_fails_the_review(trained):
+    champion = Registry(Home(trained.home), "default").release("champion")
+    bins, colour = champion.manifest.domains
+    lost = bins.model_copy(update={"score": bins.score.model_copy(update={"accuracy": None})})
+    verdict = review(champion.manifest.model_copy(update={"domains": (lost, colour)}), champion)
+    assert not verdict.promoted and "bins can no longer be scored" in verdict.reason
+
+
+def test_mlflows_pages_open_on_the_home(agent):
+    with agent.ui(port=0) as url:
+        api = url.replace("#/models/default", "api/2.0/mlflow/registered-models/get?name=default")
+        aliases = httpx.get(api).json()["registered_model"]["aliases"]
+    assert {"alias": "champion", "version": "2"} in aliases

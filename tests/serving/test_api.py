@@ -133,7 +133,14 @@ def test_only_health_and_the_page_are_open_without_the_key(server):
     assert statuses == {"/": 200, "/health": 200, "/metrics": 401}
     for path in ("/v1/chat/completions", "/v1/route", "/v1/classify"):
         assert httpx.post(server.url + path, json={}).status_code == 401
+
+
+def test_it_listens_on_loopback_only_and_starts_without_noise(server):
     assert beyond_loopback(server.family.sockets()) == set()
+    assert [line.split()[0] for line in server.family.err.read_text().splitlines()] == [
+        "Starting",
+        "Serving",
+    ]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -44,13 +44,16 @@ def test_a_release_learned_beside_the_server_goes_live_with_no_failed_request(
     assert {r["choices"][0]["message"]["content"] for r in replies} == {"red"}
 
     # A release that cannot be loaded, and then an outage, leave the earlier one serving.
-    expert = server.agent.status().domains[2].expert_sha256
+    router = max(
+        server.agent.home.rglob("router.safetensors"), key=lambda file: file.stat().st_size
+    )
+    whole = router.read_bytes()
     server.agent.rollback()
     wait_until(lambda: server.health()["release"] == 2)
-    next(server.agent.home.rglob(f"{expert}/*.safetensors")).write_bytes(b"damaged")
+    router.write_bytes(b"damaged")
     server.agent.promote(3)
     wait_until(lambda: server.health()["problems"] == ["cannot load release 3"])
-    wait_until(lambda: "the expert mixed are damaged" in server.family.err.read_text())
+    wait_until(lambda: "the router are damaged" in server.family.err.read_text())
     server.agent.promote(2)
     away = server.agent.home.rename(server.agent.home.with_name("away"))
     try:
@@ -60,6 +63,12 @@ def test_a_release_learned_beside_the_server_goes_live_with_no_failed_request(
     finally:
         away.rename(server.agent.home)
     wait_until(lambda: server.health()["status"] == "ok")
+
+    router.write_bytes(whole)
+    server.agent.promote(3)
+    wait_until(lambda: server.health()["release"] == 3)
+    server.agent.forget("mixed", purge=True)
+    wait_until(lambda: server.http.get("/v1/models/mixed").status_code == 404)
 
 
 def test_replicas_follow_the_load_and_a_full_queue_says_when_to_retry(server):

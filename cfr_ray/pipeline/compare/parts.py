@@ -117,7 +117,7 @@ class Parts:
             train = settings.train.model_copy(update={"epochs": epochs, "max_steps": steps})
             settings = settings.model_copy(update={"train": train})
             sees = any(domain.train.has_images for domain in budget)
-            lesson = Lesson(joined, sees, start=start and start.weights)
+            lesson = Lesson(joined, sees, start=start.weights if start else None)
             with self.progress.stage(f"{title}: training", steps) as advance:
                 trained = train_expert(settings, lesson, joined, folder, advance)
         files, earlier = trained.weights["expert"], start.seconds if start else 0
@@ -125,7 +125,7 @@ class Parts:
         return Expert(weights, trained.seconds + earlier, size_of(files))
 
     def _known(self, domain: CheckedDomain) -> Domain | None:
-        known = self.release and self.release.manifest.domain(domain.name)
+        known = self.release.manifest.domain(domain.name) if self.release else None
         same = known and [each.fingerprint for each in known.trainings] == [domain.fingerprint]
         return known if same else None
 

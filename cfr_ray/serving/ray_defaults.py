@@ -1,0 +1,30 @@
+"""Two habits of Ray Serve that it offers no setting for. Both reach into its private modules."""
+
+import logging
+import sys
+from typing import Any
+
+import ray
+from ray._common.tls_utils import add_port_to_grpc_server
+from ray._private.ray_logging import global_worker_stdstream_dispatcher
+from ray.serve._private import replica
+
+from cfr_ray.process import is_verbose
+
+
+def listen_on_the_nodes_address_only() -> None:
+    """Call this in a deployment's constructor, after which Serve opens a port on every address."""
+    host = ray.util.get_node_ip_address()
+    address = f"[{host}]:0" if ":" in host else f"{host}:0"
+    replica.add_port_to_grpc_server = lambda server, _: add_port_to_grpc_server(server, address)
+
+
+def show_only_the_deployments_logs() -> None:
+    def show(batch: dict[str, Any]) -> None:
+        if str(batch.get("actor_name")).startswith("ServeReplica"):
+            print(*batch["lines"], sep="\n", file=sys.stderr)
+
+    if not is_verbose():
+        logging.getLogger("ray.serve").setLevel(logging.WARNING)
+        global_worker_stdstream_dispatcher.remove_handler("ray_print_logs")
+        global_worker_stdstream_dispatcher.add_handler("ray_print_logs", show)

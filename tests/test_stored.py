@@ -1,0 +1,34 @@
+"""What earlier versions stored must go on working."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from cfr_ray import Agent
+from tests import tiny
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    shutil.unpack_archive(Path(__file__).parent / "stored/format-1.tar.xz", tmp_path, filter="data")
+    monkeypatch.setenv("CFR_BACKBONE_FOLDER", str(tmp_path / "backbone"))
+    return tmp_path
+
+
+@pytest.mark.parametrize("folder", ["home", "export"])
+def test_format_1_answers(stored, folder):
+    agent = Agent(home=stored / folder)
+    assert agent.evaluate().matrix == [[100, None], [100, 100]]
+    for question, expected in (("which bin is this", "no"), ("what colour", "green")):
+        assert agent.ask(question, tiny.png("green")).answer == expected
+
+
+def test_format_1_moments_and_records_make_a_new_release(stored, ray_cluster):
+    released = Agent(home=stored / "home").reroute()
+    assert (released.champion, released.evaluation.matrix[-1]) == (3, [100, 100])
+
+
+def test_format_1_classifies(stored, monkeypatch):
+    monkeypatch.setenv("CFR_BACKBONE_FOLDER", str(stored / "vit"))
+    assert Agent("lear", stored / "home").ask(images=tiny.png("green")).answer == "no"
