@@ -14,6 +14,8 @@ from pathlib import Path
 import numpy as np
 import torch
 from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 from cfr_ray.cli.options import overrides
 from cfr_ray.configuration import Choices
@@ -59,6 +61,11 @@ class Split:
     @property
     def features(self) -> np.ndarray:
         return np.stack([row.features["image"] for row in self.rows])
+
+    @property
+    def with_taps(self) -> np.ndarray:
+        taps = torch.stack([row.tensors["taps"] for row in self.rows]).float().cpu()
+        return np.hstack([self.features, taps.numpy()])
 
 
 class Experiment:
@@ -154,12 +161,14 @@ class Experiment:
 
     def baselines(self) -> None:
         tests = self.test.values()
-        probes = [
-            LogisticRegression(max_iter=500).fit(split.features, split.labels)
-            for split in self.train.values()
-        ]
-        scores = [100 * p.score(t.features, t.labels) for p, t in zip(probes, tests, strict=True)]
-        print_row("Linear probe, domain given", scores, None)
+        for title, read in (("", lambda s: s.features), (" with taps", lambda s: s.with_taps)):
+            scores = []
+            for train, test in zip(self.train.values(), tests, strict=True):
+                probe = make_pipeline(StandardScaler(), LogisticRegression(C=0.1, max_iter=500))
+                scores.append(
+                    100 * probe.fit(read(train), train.labels).score(read(test), test.labels)
+                )
+            print_row(f"Linear probe{title}, domain given", scores, None)
         classify = ranpac(
             np.vstack([split.features for split in self.train.values()]),
             np.concatenate([split.labels for split in self.train.values()]),

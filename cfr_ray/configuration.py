@@ -22,7 +22,8 @@ Config = str | os.PathLike[str] | Settings | None
 _PRESETS = resources.files("cfr_ray") / "presets"
 _ONE_CALL = ("train.", "data.")
 _PER_DOMAIN = re.compile(r"^domains\.[A-Za-z][\w-]*\.(?=train\.|data\.)", re.ASCII)
-_FIXED = ("method", "backbone.", "lear.isolate", "lear.blocks", "lear.width", "lear.pooling")
+_LEAR_SHAPE = ("lear.isolate", "lear.blocks", "lear.width", "lear.pooling", "lear.taps")
+_FIXED = ("method", "backbone.", *_LEAR_SHAPE)
 _DEFAULT_PRESETS = {"cf-router": ("cpu", "gpu"), "lear": ("cpu-lear", "lear-vit")}
 _ANY_METHOD = Settings(router=RouterSettings(reject_rate=0))
 _MAX_CONFIG_BYTES = 2**20

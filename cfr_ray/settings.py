@@ -64,12 +64,12 @@ class LearSettings(Section):
     """Output size of the expert's feature transform."""
     pooling: Literal["class", "class+mean"] = "class+mean"
     """The class token alone, or joined with the mean of the patches."""
+    taps: int = Field(default=3, ge=0)
+    """From how many frozen blocks the classifier also reads the mean patch. The poster's is 0."""
     probe_start: bool = True
-    """Start a new classifier from a linear probe, and not at random."""
-    probe_decay: PositiveFloat = 0.01
+    """Fit the classifier as a linear probe before training."""
+    probe_decay: PositiveFloat = 0.04
     """The probe's L2 penalty."""
-    smoothing: float = Field(default=0.1, ge=0, lt=1)
-    """Label smoothing."""
     backbone_learning_rate: PositiveFloat = 5e-5
     """The branches' peak rate. The expert's is train.learning_rate."""
     mi_weight: float = Field(default=1.0, ge=0)

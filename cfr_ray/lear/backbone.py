@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -61,6 +61,9 @@ class Vit:
         self.lower = list(stacks[0])[:cut]
         self.top = Top(list(stacks[0])[cut:], self.model.layernorm, settings.lear.pooling)
         self.width: int = config.hidden_size * (1 if settings.lear.pooling == "class" else 2)
+        spaced = np.linspace(0, cut, settings.lear.taps + 2)[1:-1].round()
+        self._tapped = set(spaced.tolist()) - {0}
+        self.tap_width: int = config.hidden_size * len(self._tapped)
         # ViT must be told to resize its position embeddings. DINOv2 always does.
         resizes = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
         self.options = {"interpolate_pos_encoding": True} if resizes else {}
@@ -72,11 +75,23 @@ class Vit:
         array = (array - self._processor.image_mean) / self._processor.image_std
         return torch.from_numpy(array).permute(0, 3, 1, 2).to(self.device, self.dtype)
 
-    def hidden(self, pixels: Tensor) -> Tensor:
-        hidden: Tensor = self.model.embeddings(pixels, **self.options)
-        for block in self.lower:
+    def below(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the frozen blocks' output, and the taps [rows, tap_width].
+
+        Earlier blocks keep the textures and strokes that the last ones have learned to ignore.
+        """
+        hidden = self.model.embeddings(pixels, **self.options)
+        taps = [hidden[:, 0, :0]]
+        for number, block in enumerate(self.lower, 1):
             hidden = block(hidden)
-        return hidden
+            if number in self._tapped:
+                taps.append(self.model.layernorm(hidden[:, 1:]).mean(1))
+        return hidden, torch.cat(taps, 1)
+
+    def batch(self, rows: Sequence[Mapping[str, Tensor]]) -> tuple[Tensor, Tensor]:
+        """What `below` gave for these encoded rows."""
+        hidden, taps = (torch.stack([row[key] for row in rows]) for key in ("hidden", "taps"))
+        return hidden.to(self.device, self.dtype), taps.to(self.device, self.dtype)
 
     def unsupported(self) -> SettingsError:
         return SettingsError(f"backbone.model: LEAR needs a ViT or DINOv2, and {self.name} is not.")

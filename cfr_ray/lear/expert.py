@@ -16,31 +16,34 @@ _BRANCHES_FILE = "branches.safetensors"
 class Expert(nn.Module):
     """A transform on the local features, and a classifier on both branches joined."""
 
-    def __init__(self, features: int, width: int, labels: Sequence[str]) -> None:
+    def __init__(self, features: int, width: int, labels: Sequence[str], taps: int = 0) -> None:
         super().__init__()
-        self.labels = list(labels)
+        self.labels, self._sizes = list(labels), [features, features, taps]
         self.transform = nn.Linear(features, width)
-        self.classifier = nn.Linear(features + width, len(labels))
+        self.classifier = nn.Linear(features + width + taps, len(labels))
         # A domain's images differ little beside what they share, so features are standardised.
-        self.centre, self.spread = nn.Buffer(torch.zeros(2, features)), nn.Buffer(torch.ones(2, 1))
+        self.centre = nn.Buffer(torch.zeros(sum(self._sizes)))
+        self.spread = nn.Buffer(torch.ones(sum(self._sizes)))
 
-    def standardise(self, global_features: Tensor, local_features: Tensor) -> None:
-        features = torch.stack([global_features, local_features]).float()
-        self.centre.copy_(features.mean(1))
-        self.spread.copy_(features.var(1, correction=0).mean(1, keepdim=True).sqrt() + 1e-3)
+    def standardise(self, *features: Tensor) -> None:
+        spread, centre = torch.std_mean(torch.cat(features, 1).float(), 0, correction=0)
+        self.centre.copy_(centre)
+        self.spread.copy_(spread + spread.mean() / 10 + 1e-3)
 
-    def joined(self, global_features: Tensor, local_features: Tensor) -> Tensor:
-        features = torch.stack([global_features, local_features], 1)
-        features = (features - self.centre) / self.spread
-        return torch.cat([features[:, 0], self.transform(features[:, 1]).relu()], 1)
+    def joined(self, *features: Tensor) -> Tensor:
+        standard = (torch.cat(features, 1) - self.centre) / self.spread
+        global_features, local_features, taps = standard.split(self._sizes, 1)
+        return torch.cat([global_features, self.transform(local_features).relu(), taps], 1)
 
-    def forward(self, global_features: Tensor, local_features: Tensor) -> Tensor:
-        logits: Tensor = self.classifier(self.joined(global_features, local_features))
+    def forward(self, global_features: Tensor, local_features: Tensor, taps: Tensor) -> Tensor:
+        logits: Tensor = self.classifier(self.joined(global_features, local_features, taps))
         return logits
 
     def inherit(self, other: "Expert") -> None:
         """Take over the transform, and what the classifier knows of the classes in common."""
         self.transform.load_state_dict(other.transform.state_dict())
+        self.centre.copy_(other.centre)
+        self.spread.copy_(other.spread)
         known = {label: row for row, label in enumerate(other.labels)}
         for row, label in enumerate(self.labels):
             if label in known:
@@ -54,7 +57,8 @@ class Expert(nn.Module):
     def load(cls, files: Files) -> "Expert":
         state = safetensors.torch.load(files[_EXPERT_FILE])
         width, features = state["transform.weight"].shape
-        expert = cls(features, width, json.loads(files[_LABELS_FILE]))
+        taps = len(state["centre"]) - 2 * features
+        expert = cls(features, width, json.loads(files[_LABELS_FILE]), taps)
         expert.load_state_dict(state)
         return expert.requires_grad_(False)
 

@@ -39,8 +39,8 @@ class LearRunner:
             batch = samples[start : start + self._batch_size]
             for sample in batch:
                 inspect_sample(sample)
-            hidden = self._vit.hidden(self._vit.pixels([s.images[0].load() for s in batch]))
-            encoded = [Encoded({"hidden": states}) for states in hidden]
+            hidden, taps = self._vit.below(self._vit.pixels([s.images[0].load() for s in batch]))
+            encoded = [Encoded({"hidden": h, "taps": t}) for h, t in zip(hidden, taps, strict=True)]
             if views:  # From the original blocks, which no domain changes.
                 began = time.perf_counter()
                 for row, feature in zip(encoded, self._vit.top(hidden), strict=True):
@@ -62,9 +62,9 @@ class LearRunner:
             groups[generation.mix[0][0], generation.shared].append(generation)
         for (weights, shared), group in groups.items():
             expert, own = self._expert(weights)
-            hidden = torch.stack([generation.row.tensors["hidden"] for generation in group])
+            hidden, taps = self._vit.batch([generation.row.tensors for generation in group])
             branches = own or self._shared(shared)
-            logits = expert(*branches(hidden.to(self._vit.device, self._vit.dtype)))
+            logits = expert(*branches(hidden), taps)
             for generation, shares in zip(group, logits.float().softmax(1), strict=True):
                 generation.probabilities = dict(zip(expert.labels, shares.tolist(), strict=True))
                 generation.text = expert.labels[int(shares.argmax())]
@@ -78,7 +78,7 @@ class LearRunner:
         vit = self._vit
         pixels = vit.pixels([Image.radial_gradient("L").convert("RGB")])
         expected = vit.model(pixels, **vit.options).last_hidden_state.float()
-        found = vit.top.tokens(vit.hidden(pixels)).float()
+        found = vit.top.tokens(vit.below(pixels)[0]).float()
         if (found - expected).norm() > 1e-2 * expected.norm():
             raise vit.unsupported()
 

@@ -61,8 +61,15 @@ def learn(
             # Another run of the same domain would share its checkpoints, so it goes first.
             with registry.home.lock(f"domain-{registry.agent}.{domain.name}"):
                 head = registry.head()
-                if domain.is_in(head.manifest.domain(domain.name) if head else None, options):
+                known = head.manifest.domain(domain.name) if head else None
+                if known and domain.is_in(known, options):
                     progress.note(f"{domain.name}: already learned, so skipped")
+                    if domain.tests_differ_from(known):
+                        warnings.append(
+                            f"{domain.name} keeps the test rows and scorer that it was learned "
+                            "with. To score others, run `cfr evaluate NAME=DATA`."
+                        )
+                        progress.note(f"Warning: {warnings[-1]}")
                     continue
                 stack.enter_context(ray_session())
                 outcome = learner.learn(domain)

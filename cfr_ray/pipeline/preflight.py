@@ -52,6 +52,12 @@ class CheckedDomain:
         prints = [training.fingerprint for training in known.trainings] if known else []
         return prints == [self.fingerprint] if options.replace else self.fingerprint in prints
 
+    def tests_differ_from(self, known: Domain) -> bool:
+        stored = {(test.checksum, test.data.scorer) for test in known.tests}
+        return (
+            bool(len(self.test)) and (self.test.checksum, self.settings.data.scorer) not in stored
+        )
+
 
 def read_adapter(folder: Location) -> Files:
     try:

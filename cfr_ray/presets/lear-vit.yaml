@@ -8,8 +8,8 @@ lear:
   blocks: 3
   width: 500
   pooling: class
+  taps: 0
   probe_start: false
-  smoothing: 0
   backbone_learning_rate: 0.03
   mi_weight: 1
   kl_weight: 1

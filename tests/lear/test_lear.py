@@ -2,11 +2,14 @@ import httpx2 as httpx
 import pytest
 import torch
 from PIL import ImageOps
+from sklearn.datasets import make_classification
+from sklearn.linear_model import LogisticRegression
 
 from cfr_ray import Agent, InputError, Settings
 from cfr_ray.data.images import Picture
 from cfr_ray.data.sample import Sample, question_sample
 from cfr_ray.lear.expert import Expert
+from cfr_ray.lear.probe import fit_probe
 from cfr_ray.method import Generation, Lesson, Weights, load_method
 from tests import browser, tiny
 
@@ -98,14 +101,13 @@ def test_an_isolated_expert_carries_its_blocks_and_answers_as_it_trained(vit):
         weight.data += torch.randn_like(weight) / 5
     (files,) = trainee.export().values()
     runner.start([answer := Generation(rows[0], ((Weights("x", files.copy), 1.0),))])
-    expected = trainee.expert(*trainee.branches(rows[0].tensors["hidden"][None].clone())).softmax(
-        1
-    )[0]
+    hidden, taps = (rows[0].tensors[key][None].clone() for key in ("hidden", "taps"))
+    expected = trainee.expert(*trainee.branches(hidden), taps).softmax(1)[0]
     assert list(answer.probabilities.values()) == pytest.approx(expected.tolist(), abs=1e-5)
 
 
 def test_a_new_expert_starts_from_the_nearest_and_each_loss_counts(vit):
-    nearest = Expert(64, 8, ["red", "other"])
+    nearest = Expert(64, 8, ["red", "other"], 64)
     stored = Weights("x", nearest.dump)
     lesson = Lesson([], True, tuple(tiny.COLOURS), nearest=stored, earlier=(stored,))
     rows, losses = [row.tensors for row in encoded(method_of(vit).runner(CPU))], set()
@@ -118,3 +120,27 @@ def test_a_new_expert_starts_from_the_nearest_and_each_loss_counts(vit):
     assert len(losses) == 4
     assert torch.equal(trainee.expert.transform.weight, nearest.transform.weight)
     assert torch.equal(trainee.expert.classifier.weight[2], nearest.classifier.weight[0])
+
+
+def test_the_probe_equals_scikit_learns():
+    features, classes = make_classification(60, 6, n_informative=4, n_classes=3, random_state=0)
+    expected = LogisticRegression(C=1 / (2 * 0.04 * 60)).fit(features, classes)
+    features, start = torch.tensor(features), torch.zeros(60, 3)
+    weight, bias = fit_probe(features, torch.tensor(classes), start, 0.04, centre=True)
+    found = (features @ weight.T + bias).softmax(1).numpy()
+    assert found == pytest.approx(expected.predict_proba(features.numpy()), abs=2e-3)
+
+
+def test_an_extended_expert_gains_a_class_and_keeps_the_old_ones(vit):
+    class Rows(list):
+        read = list.__getitem__
+
+    method = method_of(vit, isolate=True, probe_start=True)
+    runner = method.runner(CPU)
+    red, green, blue = rows = encoded(runner)
+    weights = None
+    for seen, labels in (([red, green], ("red", "green")), ([red, blue], ("red", "blue"))):
+        trainee = method.trainee(Lesson(Rows(seen), True, labels, weights), CPU, torch.float32)
+        weights = Weights(labels[1], trainee.export()["expert"].copy)
+    runner.start(answers := [Generation(row, ((weights, 1.0),)) for row in rows])
+    assert [answer.text for answer in answers] == ["red", "green", "blue"]

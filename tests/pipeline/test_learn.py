@@ -168,7 +168,9 @@ def test_predict_answers_in_input_order_as_ask_does(trained, exported, domains, 
 
 def test_the_same_learn_again_is_skipped(agent, domains):
     released = agent.learn(domains["colour"], overrides=tiny.TRAINING)
-    assert (released.release, released.learned) == (2, [])
+    assert (released.release, released.learned, released.warnings) == (2, [], [])
+    released = agent.learn(domains["colour"], overrides={**tiny.TRAINING, "data.scorer": "any"})
+    assert "keeps the test rows and scorer" in released.warnings[0]
 
 
 @pytest.mark.parametrize(
