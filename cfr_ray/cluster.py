@@ -11,7 +11,7 @@ import tempfile
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -82,6 +82,8 @@ def private_environment() -> Iterator[dict[str, str]]:
     folder = Path(tempfile.mkdtemp(prefix="cfr-", dir="/tmp"))
     try:
         (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+        with suppress(OSError):  # Else a first download would go when this folder does.
+            (Path.home() / ".cache").mkdir(exist_ok=True)
         for name in (".cache", ".config", ".local", ".aws", ".mlflow", "Library"):
             if (Path.home() / name).exists():
                 (folder / name).symlink_to(Path.home() / name)

@@ -10,15 +10,11 @@ from pathlib import Path
 from cfr_ray import Agent
 from cfr_ray.cluster import private_environment
 from tests import tiny
-from tests.processes import free_port, started, wait_until
+from tests.plain import Plain
+from tests.processes import beyond_loopback, free_port, started, wait_until
 
 ROOT = Path(__file__).parents[1]
-HEAD = """
-import ray, sys, time
-ray.init(address="local", num_cpus=4, dashboard_host="127.0.0.1", dashboard_port=int(sys.argv[1]))
-print("ready", flush=True)
-time.sleep(900)
-"""
+RAY = ["-m", "ray.scripts.scripts"]
 
 
 def answers(url):
@@ -27,7 +23,7 @@ def answers(url):
     return False
 
 
-def test_a_job_learns_into_a_tracking_server(exported, llava, domains, tmp_path, monkeypatch):
+def test_a_job_learns_into_a_tracking_server(llava, domains, tmp_path, monkeypatch):
     project = tmp_path / "project"
     shutil.copytree(ROOT / "jobs", project / "jobs")
     shutil.copytree(domains["bins"], project / "bins")
@@ -35,16 +31,25 @@ def test_a_job_learns_into_a_tracking_server(exported, llava, domains, tmp_path,
     tracking = f"http://127.0.0.1:{port}"
     server = ["-m", "mlflow", "server", "--host=127.0.0.1", f"--port={port}", "--workers=1"]
     server += ["--backend-store-uri=sqlite:///server.db"]
+    start = [*RAY, "start", "--head", "--block", "--num-cpus=4", "--node-ip-address=127.0.0.1"]
+    start += [
+        f"--port={free_port()}",
+        f"--dashboard-port={dashboard}",
+        "--dashboard-host=127.0.0.1",
+    ]
+    start += [f"--dashboard-agent-listen-port={free_port()}", "--disable-usage-stats"]
     shared = {"MLFLOW_DISABLE_TELEMETRY": "true", "XDG_CACHE_HOME": str(tmp_path / "caches")}
     with (
         private_environment() as private,
         started(server, tmp_path, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false", **shared),
-        started(["-c", HEAD, dashboard], tmp_path, **private, **shared) as head,
+        started(start, tmp_path, PYTHONUNBUFFERED="1", **private, **shared) as head,
     ):
-        wait_until(lambda: answers(f"{tracking}/health") and "ready" in head.out.read_text())
+        wait_until(
+            lambda: answers(f"{tracking}/health") and "runtime started" in head.out.read_text()
+        )
 
         def submit(*arguments, **variables):
-            command = ["-m", "ray.scripts.scripts", "job", "submit", "--working-dir", project]
+            command = [*RAY, "job", "submit", "--working-dir", project]
             command += [f"--address=http://127.0.0.1:{dashboard}"]
             command += ["--runtime-env-json", json.dumps({"env_vars": variables}), "--"]
             with started([*command, sys.executable, *arguments], tmp_path, **private) as job:
@@ -56,12 +61,15 @@ def test_a_job_learns_into_a_tracking_server(exported, llava, domains, tmp_path,
             f"--set={key}={value}"
             for key, value in {"backbone.model": llava, **tiny.LASTING}.items()
         ]
-        enrol = ["bins", f"--adapter={exported}/experts/bins", *settings]
+        adapter = tiny.save_adapter(llava, tmp_path / "adapter", 0)
+        enrol = ["bins", f"--adapter={adapter}", *settings]
         status, log = submit("jobs/learn.py", *enrol, MLFLOW_TRACKING_URI=tracking)
         assert status == 0 and "Release 1 is the champion" in log, log
+        assert beyond_loopback(head.sockets()) == set()
 
         monkeypatch.setenv("MLFLOW_TRACKING_URI", tracking)
         monkeypatch.setenv("XDG_CACHE_HOME", shared["XDG_CACHE_HOME"])
-        assert Agent().evaluate().matrix == [[100]]
-        assert Agent().ask("which bin is this", tiny.png()).answer == "yes"
+        assert Agent().evaluate().routing == {"bins": 100}
+        expected = Plain(llava, adapter).answer("which bin is this", [tiny.png()])
+        assert Agent().ask("which bin is this", tiny.png()).answer == expected
         assert Agent().gc(keep=0).artifacts_deleted == 1  # The record before it had answers.

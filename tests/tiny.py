@@ -227,3 +227,11 @@ def user(question, *images):
     """OpenAI's `messages` for one question."""
     parts = [{"type": "image_url", "image_url": {"url": data_uri(image)}} for image in images]
     return [{"role": "user", "content": [{"type": "text", "text": question}, *parts]}]
+
+
+def asked(folder, split):
+    """Each row's question and images."""
+    rows = read_rows(folder / f"{split}.jsonl")
+    return [
+        (r["question"], [(folder / r["image"]).read_bytes()] if "image" in r else []) for r in rows
+    ]

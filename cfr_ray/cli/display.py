@@ -120,7 +120,10 @@ def _evaluation(result: Evaluation) -> None:
 
 @show.register
 def _comparison(result: Comparison) -> None:
-    table(*comparison_table(result))
+    header, rows = comparison_table(result)
+    cut = len(result.domains) + 1  # In two, so that it fits a terminal.
+    table(header[:cut], [row[:cut] for row in rows])
+    table([header[0], *header[cut:]], [[row[0], *row[cut:]] for row in rows])
     say("Percent; ± is half of a 95% interval over test rows. `cfr report` plots this.")
 
 

@@ -1,7 +1,9 @@
 import shutil
 
+import numpy as np
 import pytest
 from mlflow import MlflowClient
+from sklearn.metrics.pairwise import cosine_similarity
 
 from cfr_ray import Agent, InputError
 from cfr_ray.cli.main import run
@@ -53,10 +55,26 @@ def test_tuning_in_turn_forgets_and_the_experts_do_not(compared, trained, llava,
         for row in tiny.read_rows(folder / "test.jsonl")
     ]
     assert methods["base"].accuracy["bins"].value == 100 * sum(right) / 9
-    assert methods["prompted"].routing < methods["cosine"].routing == 100
+    assert methods["prompted"].routing < methods["cfr-ray"].routing == 100
     assert methods["oracle"].stored_bytes == 2 * methods["sequential"].stored_bytes
     assert methods["replay"].stored_bytes > methods["sequential"].stored_bytes
     assert methods["sequential"].training_seconds > 0 == methods["base"].training_seconds
+
+
+def test_cosine_routing_equals_scikit_learn_on_plain_features(compared, llava, domains):
+    plain = Plain(llava)
+    train, test = (
+        np.array(
+            [
+                [plain.feature(*row) for row in tiny.asked(domains[name], split)]
+                for name in ("bins", "colour")
+            ]
+        )
+        for split in ("train", "test")
+    )
+    nearest = cosine_similarity(np.vstack(test), train.mean(1)).argmax(1)
+    expected = 100 * np.mean(nearest == np.repeat([0, 1], 9))
+    assert compared[1]["cosine"].routing == pytest.approx(expected)
 
 
 def test_it_is_logged_to_mlflow_and_touches_no_release(compared, trained):

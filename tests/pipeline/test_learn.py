@@ -14,13 +14,6 @@ from tests.plain import Plain
 from tests.processes import wait_until
 
 
-def rows_of(folder, split):
-    rows = tiny.read_rows(folder / f"{split}.jsonl")
-    return [
-        (r["question"], [(folder / r["image"]).read_bytes()] if "image" in r else []) for r in rows
-    ]
-
-
 def test_both_domains_are_learned_and_the_first_is_intact(trained):
     evaluation = trained.evaluate()
     assert (evaluation.domains, evaluation.stages) == (["bins", "colour"], [1, 2])
@@ -35,7 +28,7 @@ def test_both_domains_are_learned_and_the_first_is_intact(trained):
 
 def test_an_expert_answers_the_same_in_plain_peft(trained, exported, llava, domains):
     plain = Plain(llava, exported / "experts/colour")
-    for question, images in rows_of(domains["colour"], "test")[:3] + rows_of(
+    for question, images in tiny.asked(domains["colour"], "test")[:3] + tiny.asked(
         domains["mixed"], "test"
     ):
         assert trained.ask(question, images, expert="colour").answer == plain.answer(
@@ -56,7 +49,7 @@ def test_mlflow_has_the_settings_the_loss_curve_and_the_review(trained):
 
 def test_the_home_holds_no_training_questions_or_pixels(trained, domains):
     stored = b"".join(file.read_bytes() for file in trained.home.rglob("*") if file.is_file())
-    for question, (image,) in rows_of(domains["bins"], "train") + rows_of(
+    for question, (image,) in tiny.asked(domains["bins"], "train") + tiny.asked(
         domains["colour"], "train"
     ):
         assert question.encode() not in stored and image[60:120] not in stored
@@ -73,7 +66,7 @@ def test_ridge_from_stored_moments_equals_scikit_learn_on_plain_features(
     ]
     plain, rows = (
         Plain(llava),
-        rows_of(domains["bins"], "train") + rows_of(domains["colour"], "train"),
+        tiny.asked(domains["bins"], "train") + tiny.asked(domains["colour"], "train"),
     )
     features = np.array([plain.feature(*row) for row in rows], np.float64)
     ridge = Ridge(0.1, fit_intercept=False).fit(features, np.eye(2).repeat(24, 0))
