@@ -72,6 +72,14 @@ def test_check_exits_2_on_problems_and_prints_users_text_as_text(cfr, tmp_path):
     assert status == 2 and "[red]\\x1b[2J" in out and "a.json row 2: no answer" in out
 
 
+def test_text_beyond_ascii_prints_in_an_ascii_locale(tmp_path):
+    (tmp_path / "a.csv").write_text("question,answer\nCafé 🍵?,ja", "utf-8")
+    for flags, expected in (([], "Caf\\xe9"), (["--json"], '"Caf\\u00e9 \\ud83c')):
+        command = ["-m", "cfr_ray", "check", "a.csv", "--samples", *flags]
+        with started(command, tmp_path, PYTHONIOENCODING="ascii") as check:
+            assert check.process.wait() == 0 and expected in check.out.read_text()
+
+
 def test_learn_survives_kills_and_runs_quietly_on_loopback(agent, domains, tmp_path):
     command = ["-m", "cfr_ray", "learn", domains["mixed"] / "train.jsonl", "--home", agent.home]
     command += ["--json", "--set", "train.max_steps=3", "--set", "review.margin=100"]

@@ -1,5 +1,6 @@
 """The entry point: one place for output, errors and exit statuses."""
 
+import io
 import json
 import logging
 import signal
@@ -21,6 +22,8 @@ from cfr_ray.results import Check, Result
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     collect_garbage_rarely()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     sys.exit(run(sys.argv[1:] if arguments is None else arguments))
 
@@ -45,7 +48,7 @@ def run(arguments: Sequence[str]) -> int:
             return _fail(CfrError("Interrupted."), as_json)
         return result or 0
     if as_json:
-        print(result.model_dump_json())
+        print(result.model_dump_json(ensure_ascii=True))
     else:
         display.show(result)
     return InputError.exit_status if isinstance(result, Check) and result.problems else 0
