@@ -12,7 +12,7 @@ demo: install
 	$(BIN)/cfr demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: install
 	$(BIN)/ruff check .

@@ -71,6 +71,7 @@ class Bench:
             area = roc_auc_score(truth, known + [route.familiarity for route in routes])
             away = 100 * np.mean([route.expert is None for route in routes])
             print(f"{title}: out of scope: AUROC {area:.3f}, turned away {away:.1f}", flush=True)
+        report("default", "turned away", shares(self.agent.router(), self.tests, expected=False))
         self.close_calls()
 
     def few_rows(self, name: str) -> dict[str, Moments]:
@@ -128,9 +129,10 @@ class Bench:
 
 
 def shares(router: Router, tests: dict[str, Features], expected: bool = True) -> dict[str, float]:
-    """Percent of each domain's rows that reach its expert or, if not `expected`, no expert."""
+    """Percent of each domain's rows that its expert tops or, if not `expected`, that none takes."""
     return {
-        name: 100 * np.mean([r.expert == (name if expected else None) for r in router.route(rows)])
+        name: 100
+        * np.mean([r.nearest == name if expected else not r.expert for r in router.route(rows)])
         for name, rows in tests.items()
     }
 

@@ -94,6 +94,9 @@ class Evaluation(Result):
     """The release of each row of the matrix."""
     matrix: list[list[float | None]]
     routing: dict[str, float | None]
+    """The test rows for which the domain's own expert has the top score."""
+    turned_away: dict[str, float]
+    """The test rows that are too unfamiliar for any expert, so that the plain backbone answers."""
     metrics: dict[str, float | None]
     unanswered: dict[str, int]
     """Test rows that count as wrong because they went to an expert that could not be asked."""
@@ -122,6 +125,7 @@ class MethodResult(Result):
     """A method that has no stages has only MFN."""
     matrix: list[list[float | None]]
     routing: float | None
+    """The test rows that their own expert answers."""
     training_seconds: float
     stored_bytes: int
     """What it keeps beside the backbone in order to answer and to go on learning."""

@@ -25,6 +25,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Two workers share the tests, and only one of them learns the `trained` agent."""
+    for item in items:
+        group = "trained" if "trained" in item.fixturenames else "other"
+        item.add_marker(pytest.mark.xdist_group(group))
+
+
 @pytest.fixture(scope="session")
 def llava(tmp_path_factory):
     return tiny.save_llava(tmp_path_factory.mktemp("llava"))

@@ -103,7 +103,10 @@ def _evaluation(result: Evaluation) -> None:
     ]
     if result.strict:
         rows.append(["By exact match", *map(result.strict.get, result.domains)])
-    table(["Accuracy, %", *result.domains], [*rows, ["Routed right", *result.routing.values()]])
+    rows.append(["Routed right", *result.routing.values()])
+    if any(result.turned_away.values()):
+        rows.append(["Turned away", *map(result.turned_away.get, result.domains)])
+    table(["Accuracy, %", *result.domains], rows)
     say("   ".join(f"{name} {_cell(value)}" for name, value in result.metrics.items()))
     for name, count in result.unanswered.items():
         if count:

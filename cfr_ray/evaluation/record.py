@@ -60,6 +60,8 @@ class Outcome:
     """None if that expert never answered it, and the test file is out of reach."""
     references: Sequence[str]
     kind: str = ""
+    nearest: str | None = None
+    """Where the row would have gone, if it was turned away."""
 
     def mark(self, scorer: Scorer) -> float:
         return 0.0 if self.answer is None else scorer(self.answer, self.references, self.kind)
@@ -72,12 +74,17 @@ class Score(BaseModel, frozen=True):
     accuracy: float | None
     """In percent. None if no row could be scored at all."""
     routing: float
+    """The percent of rows for which its own expert has the top score."""
     unanswered: int
     """Rows that count as wrong because their new expert could not be asked."""
     traffic: dict[str, int]
     """Where its rows go. The plain backbone is `base`."""
     strict: float | None = None
     """The accuracy by exact match, where the scorer is a loose one."""
+
+    def share(self, expert: str) -> float:
+        """The percent of its rows that this expert answers."""
+        return 100 * self.traffic.get(expert, 0) / self.rows
 
     @classmethod
     def of(cls, domain: str, outcomes: Sequence[Outcome], scorer: Scorer) -> "Score":
@@ -91,7 +98,7 @@ class Score(BaseModel, frozen=True):
         return cls(
             rows=len(outcomes),
             accuracy=accuracy(scorer),
-            routing=100 * traffic[domain] / len(outcomes),
+            routing=100 * sum((o.expert or o.nearest) == domain for o in outcomes) / len(outcomes),
             unanswered=unanswered,
             traffic=dict(traffic.most_common()),
             strict=accuracy(Scorer()) if scorer.is_loose else None,

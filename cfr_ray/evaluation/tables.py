@@ -20,7 +20,7 @@ def comparison_table(comparison: Comparison) -> Table:
                 f"{method.stored_bytes / 2**20:,.1f} MiB",
             ]
         )
-    return ["Method", *comparison.domains, *_METRICS, "Routing", "Training", "Stored"], rows
+    return ["Method", *comparison.domains, *_METRICS, "Own expert", "Training", "Stored"], rows
 
 
 def orders_table(orders: Orders) -> Table:

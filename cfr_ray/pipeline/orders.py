@@ -124,7 +124,8 @@ def _route(
     distinct: dict[object, Route] = {}  # Scores are dropped: there may be millions of routes.
 
     def bare(route: Route) -> Route:
-        return distinct.setdefault(tuple(route.shares.items()), Route(route.shares, {}, 0.0))
+        kept = Route(route.shares, {str(route.nearest): 1.0}, 0.0)
+        return distinct.setdefault((route.nearest, *route.shares.items()), kept)
 
     def route(order: Order) -> Routes:
         router = Router.solve(moments, settings, order=order)

@@ -25,7 +25,9 @@ def answer_key(knowledge: Knowledge, route: Route) -> str:
 
 def outcomes(record: Record, knowledge: Knowledge, routes: Sequence[Route]) -> list[Outcome]:
     return [
-        Outcome(route.expert, answers.get(answer_key(knowledge, route)), references, kind)
+        Outcome(
+            route.expert, answers.get(answer_key(knowledge, route)), references, kind, route.nearest
+        )
         for route, answers, references, kind in zip(
             routes, record.answers, record.references, record.kinds, strict=True
         )

@@ -38,6 +38,7 @@ def summarise(
         stages=[stage.release or release for stage in stages],
         matrix=[[stage.accuracy.get(name) for name in scores] for stage in stages],
         routing={name: score.routing if score else None for name, score in scores.items()},
+        turned_away={name: score.share("base") for name, score in scores.items() if score},
         metrics=continual_metrics([(stage.learned, stage.accuracy) for stage in stages]),
         unanswered={name: score.unanswered for name, score in scores.items() if score},
         traffic={name: score.traffic for name, score in scores.items() if score},

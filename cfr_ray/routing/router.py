@@ -38,6 +38,11 @@ class Route:
     def expert(self) -> str | None:
         return next(iter(self.shares), None)
 
+    @property
+    def nearest(self) -> str | None:
+        """The expert with the top score, even if the row is then turned away."""
+        return max(self.scores, key=self.scores.__getitem__, default=self.expert)
+
 
 @dataclass(frozen=True, eq=False)
 class Router:

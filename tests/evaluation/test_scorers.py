@@ -73,3 +73,9 @@ def test_a_row_that_could_not_be_asked_counts_as_wrong():
     score = Score.of("a", [Outcome("a", "x", ["x"]), Outcome("b", None, ["x"])], Scorer())
     assert (score.accuracy, score.routing, score.unanswered) == (50, 50, 1)
     assert Score.of("a", [Outcome("b", None, ["x"])], Scorer()).accuracy is None
+
+
+def test_a_row_that_is_turned_away_is_counted_apart_from_one_that_is_misrouted():
+    rows = [Outcome(None, "y", ["x"], nearest="a"), Outcome("b", "x", ["x"], nearest="b")]
+    score = Score.of("a", rows, Scorer())
+    assert (score.routing, score.share("base"), score.share("a"), score.accuracy) == (50, 50, 0, 50)

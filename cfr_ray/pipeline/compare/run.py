@@ -123,7 +123,7 @@ def _result(
         **intervals(marks),
         strict={name: score.strict for name, score in final.items() if score.strict is not None},
         matrix=[[100 * row[n].mean() if n in row else None for n in tests] for _, row in marks],
-        routing=fmean(score.routing for score in final.values()) if contender.routes else None,
+        routing=fmean(final[name].share(name) for name in final) if contender.routes else None,
         training_seconds=contender.seconds,
         stored_bytes=contender.size,
     )
