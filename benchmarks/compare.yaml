@@ -1,8 +1,7 @@
 # cfr compare RS Med AD Sci Fin --config benchmarks/compare.yaml
-# Preset cpu, cut down so that all nine methods fit in about an hour on one core.
+# Preset cpu with a sixth of its steps, so that all nine methods fit in two hours on one slow core.
 preset: cpu
-backbone: {dtype: bfloat16}
-train: {epochs: 1}
+train: {max_steps: 50, zero_stage: 0}
 generate: {max_tokens: 24}
 domains:
   RS: {data.description: Aerial photographs}

@@ -14,9 +14,11 @@ from cfr_ray.evaluation.scorers import exact_match
 from cfr_ray.registry.home import Home
 from cfr_ray.results import Demo, DemoDomain
 
-_TRAIN_ROWS, _TEST_ROWS = 120, 40
+_TRAIN_ROWS, _TEST_ROWS = 48, 16
+# Small enough for ten minutes on two slow cores.
+_SETTINGS = {"backbone.image_size": 128, "train.learning_rate": 5e-4, "train.zero_stage": 0}
 _BAYS = {"red": "alpha", "green": "bravo", "blue": "delta", "gold": "echo"}
-_DIGITS = ["zero", "one", "two", "three", "four"]
+_DIGITS = ["zero", "one", "two", "three"]
 Example = tuple[Image.Image, str]
 
 
@@ -66,19 +68,19 @@ def write_demo_data(root: Path) -> list[Path]:
 
 def run_demo(agent: Agent, data: Path) -> Demo:
     folders = write_demo_data(data)
-    released = agent.learn(*folders, config="cpu")
+    released = agent.learn(*folders, config="cpu", overrides=_SETTINGS)
     evaluation, domains = released.evaluation, []
     for folder in folders:
         rows = [json.loads(line) for line in (folder / "test.jsonl").read_text().splitlines()]
 
-        def ask(row: dict[str, str], expert: str, folder: Path = folder) -> str:
+        def ask(row: dict[str, str], expert: str, tokens: int, folder: Path = folder) -> str:
             image = folder / row["image"]
             reply = agent.ask(
-                row["question"], image, expert=expert, release=released.release, max_tokens=12
+                row["question"], image, expert=expert, release=released.release, max_tokens=tokens
             )
             return reply.answer or ""
 
-        plain = [ask(row, "base") for row in rows]
+        plain = [ask(row, "base", 4) for row in rows]  # No right answer is longer.
         right = sum(exact_match(a, [row["answer"]]) for a, row in zip(plain, rows, strict=True))
         column = [row[evaluation.domains.index(folder.name)] for row in evaluation.matrix]
         domains.append(
@@ -86,8 +88,8 @@ def run_demo(agent: Agent, data: Path) -> Demo:
                 name=folder.name,
                 question=rows[0]["question"],
                 reference=rows[0]["answer"],
-                answer_before=plain[0],
-                answer_after=ask(rows[0], "auto"),
+                answer_before=ask(rows[0], "base", 16),
+                answer_after=ask(rows[0], "auto", 16),
                 accuracy_before=100 * right / len(rows),
                 accuracy_learned=next(value for value in column if value is not None),
                 accuracy_now=column[-1],

@@ -119,4 +119,4 @@ def test_learn_survives_kills_and_runs_quietly_on_loopback(agent, domains, tmp_p
 def test_the_demos_data_is_clean(tmp_path):
     for folder in write_demo_data(tmp_path):
         check = Agent(home=tmp_path / "home").check(folder)
-        assert (check.rows, check.test_rows, check.problems, check.warnings) == (120, 40, [], [])
+        assert (check.rows, check.test_rows, check.problems, check.warnings) == (48, 16, [], [])
