@@ -1,7 +1,7 @@
 # cfr compare RS Med AD Sci Fin --config benchmarks/compare.yaml
-# Preset cpu with a sixth of its steps, so that all nine methods fit in two hours on one slow core.
+# Preset cpu with a third of its steps, since the comparison trains four times what `learn` does.
 preset: cpu
-train: {max_steps: 50, zero_stage: 0}
+train: {epochs: 1, zero_stage: 0}
 generate: {max_tokens: 24}
 domains:
   RS: {data.description: Aerial photographs}

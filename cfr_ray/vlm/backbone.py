@@ -15,6 +15,7 @@ from cfr_ray.vlm.prompts import Pixels, Prompter
 
 PROJECTORS = ("multi_modal_projector", "connector")
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
+_TOKENS_WORTH_A_PASS = 64
 
 Row = Mapping[str, Tensor]
 """`ids`, and the vision tower's output for each image as `image0`, `image1`, …"""
@@ -74,9 +75,26 @@ class LanguageModel(nn.Module):
 
     def layers(self, embeds: Tensor, depths: Sequence[float]) -> list[Tensor]:
         """The hidden states at these shares of the model's depth, from 0 to 1."""
-        output = self.decoder(inputs_embeds=embeds, use_cache=False, output_hidden_states=True)
-        states = output.hidden_states
-        return [states[round(depth * (len(states) - 1))] for depth in depths]
+
+        def states(part: Tensor, cache: Any = None) -> list[Tensor]:
+            found = self.decoder(
+                inputs_embeds=part,
+                cache=cache,
+                use_cache=cache is not None,
+                output_hidden_states=True,
+            ).hidden_states
+            return [found[round(depth * (len(found) - 1))] for depth in depths]
+
+        # What all rows start with, such as a system prompt, is read once.
+        rows = len(embeds)
+        shared = int((embeds == embeds[0]).all(2).all(0)[:-1].cumprod(0).sum())
+        if shared * (rows - 1) < _TOKENS_WORTH_A_PASS:
+            return states(embeds)
+        cache = transformers.DynamicCache()
+        starts = states(embeds[:1, :shared], cache)
+        cache.batch_repeat_interleave(rows)
+        pairs = zip(starts, states(embeds[:, shared:], cache), strict=True)
+        return [torch.cat([start.expand(rows, -1, -1), rest], 1) for start, rest in pairs]
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self.head(hidden).float()

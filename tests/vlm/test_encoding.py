@@ -37,6 +37,19 @@ def test_a_feature_is_the_same_alone_in_a_padded_batch_and_with_its_answer(runne
             np.testing.assert_allclose(vector, batched.features[view], atol=1e-5)
 
 
+@pytest.mark.parametrize("endings", [["red", "a blue bin", "how many"], ["red"] * 3])
+def test_a_start_that_rows_share_is_read_once_and_changes_no_feature(runner, llava, endings):
+    questions, passes = ["say a word " * 12 + ending for ending in endings], []
+    with runner.model.decoder.register_forward_hook(lambda *call: passes.append(len(call[2][0]))):
+        rows = runner.encode([sample(question) for question in questions])
+    assert passes == [1, 3]
+    for question, row in zip(questions, rows, strict=True):
+        expected = Plain(llava).feature(question, [])
+        np.testing.assert_allclose(row.features["prompt"], expected, atol=1e-4)
+        (alone,) = runner.encode([sample(question)])
+        np.testing.assert_allclose(row.features["text"], alone.features["text"], atol=1e-5)
+
+
 def test_an_image_that_rows_share_passes_the_vision_tower_once(runner):
     seen = []
     tower = runner.backbone.model.model.vision_tower
