@@ -1,5 +1,7 @@
 import json
 from functools import partial
+from glob import glob
+from itertools import count
 
 import pytest
 
@@ -83,18 +85,19 @@ def test_text_beyond_ascii_prints_in_an_ascii_locale(tmp_path):
 def test_learn_survives_kills_and_runs_quietly_on_loopback(agent, domains, tmp_path):
     command = ["-m", "cfr_ray", "learn", domains["mixed"] / "train.jsonl", "--home", agent.home]
     command += ["--json", "--set", "train.max_steps=3", "--set", "review.margin=100"]
-    before, sockets, trainers = agent.status(), set(), []
+    before, sockets, trainers, polls = agent.status(), set(), [], count()
 
     def experts():
-        return len(list(agent.home.rglob("adapter_config.json")))
+        return len(glob("artifacts/*/*/artifacts/*/adapter_config.json", root_dir=agent.home))
 
     def watched(family, condition):
-        sockets.update(family.sockets())
-        trainers[-1].update(family.named("RayTrainWorker"))
+        if next(polls) % 20 == 0:  # Looking at every poll would take a whole core.
+            sockets.update(family.sockets())
+            trainers[-1].update(family.named("RayTrainWorker"))
         return condition() or family.process.poll() is not None
 
     # While it encodes, and while it holds the lock to commit.
-    for moment in (lambda: list(agent.home.glob("cache/rows/*/*/*")), lambda: experts() > 2):
+    for moment in (lambda: glob("cache/rows/*/*/*", root_dir=agent.home), lambda: experts() > 2):
         trainers.append(set())
         with started(command, tmp_path) as killed:
             wait_until(partial(watched, killed, moment), 400)

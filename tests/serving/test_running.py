@@ -5,6 +5,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import pytest
+
+from cfr_ray import StorageError
+from cfr_ray.registry.home import Home
+from cfr_ray.registry.store import Registry
 from tests import tiny
 from tests.processes import wait_until
 from tests.tiny import user
@@ -51,7 +56,9 @@ def test_a_release_learned_beside_the_server_goes_live_with_no_failed_request(
     server.agent.rollback()
     wait_until(lambda: server.health()["release"] == 2)
     router.write_bytes(b"damaged")
-    server.agent.promote(3)
+    with pytest.raises(StorageError, match="damaged"):
+        server.agent.promote(3)
+    Registry(Home(server.agent.home), "default").point("champion", 3)  # As MLflow's pages would.
     wait_until(lambda: server.health()["problems"] == ["cannot load release 3"])
     wait_until(lambda: "the router are damaged" in server.family.err.read_text())
     server.agent.promote(2)
