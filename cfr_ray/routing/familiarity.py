@@ -1,6 +1,6 @@
 """How far a row lies from a domain, against how far the domain's own unseen rows lay.
 
-The distance uses the domain's own moments alone. So the quantiles taken when it was learned stay
+The limit uses the domain's own moments alone. So the quantiles taken when it was learned stay
 true, whatever is learned or forgotten later.
 """
 
@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from cfr_ray.routing.ellipsoid import Ellipsoid
+from cfr_ray.routing.gaussian import gaussian_costs
 from cfr_ray.routing.moments import Moments, present, variance_floor
 
 TAILS = np.array([0.5, 0.2, 0.1, 0.05, 0.02, 0.01, 0.005, 0.002, 0.001])
@@ -18,6 +19,7 @@ _FOLDS = 5
 _FEWEST_SUBJECTS = 20
 _SHRINKAGE = 0.3
 _CONTRAST = 0.9
+_GAUSSIAN_WEIGHT = 8
 _SHAPES = WeakKeyDictionary[Moments, tuple[Ellipsoid, float]]()
 """For a caller that solves many routers from the same moments."""
 
@@ -77,6 +79,9 @@ def familiarities(arrays: dict[str, np.ndarray], rows: np.ndarray) -> np.ndarray
     distances = np.stack([shape.log_distance(rows * scale) for shape, scale in shapes], 1)
     excess = distances - arrays["typical"]
     contrast = _CONTRAST * excess.mean(1, keepdims=True) - excess
+    if "whitening" in arrays:  # The Gaussian router's costs share one scale, so they compare best.
+        costs = gaussian_costs(arrays, rows)
+        contrast += _GAUSSIAN_WEIGHT * (costs.mean(1, keepdims=True) - costs)
     margin = arrays["limits"] - distances
     return np.where(margin < 0, margin, np.logaddexp(0, contrast))
 
