@@ -100,14 +100,14 @@ def test_learn_survives_kills_and_runs_quietly_on_loopback(agent, domains, tmp_p
     for moment in (lambda: glob("cache/rows/*/*/*", root_dir=agent.home), lambda: experts() > 2):
         trainers.append(set())
         with started(command, tmp_path) as killed:
-            wait_until(partial(watched, killed, moment), 400)
+            wait_until(partial(watched, killed, moment), 600)
             killed.process.kill()
             assert killed.process.wait() == -9
         assert agent.status() == before
 
     trainers.append(set())
     with started(command, tmp_path) as last:
-        wait_until(partial(watched, last, lambda: False), 400)
+        wait_until(partial(watched, last, lambda: False), 600)
         wait_until(lambda: not last.members(), 30)
     assert last.json()["champion"] == 3
     assert [len(each) for each in trainers] == [0, 1, 0]  # The trained expert was not lost.

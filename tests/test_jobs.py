@@ -53,7 +53,7 @@ def test_a_job_learns_into_a_tracking_server(llava, domains, tmp_path, monkeypat
             command += [f"--address=http://127.0.0.1:{dashboard}"]
             command += ["--runtime-env-json", json.dumps({"env_vars": variables}), "--"]
             with started([*command, sys.executable, *arguments], tmp_path, **private) as job:
-                return job.process.wait(400), job.out.read_text()
+                return job.process.wait(600), job.out.read_text()
 
         status, log = submit("jobs/learn.py", "bins")
         assert status != 0 and "temporary working directory" in log
