@@ -95,6 +95,8 @@ def private_environment() -> Iterator[dict[str, str]]:
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
             "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN),
             "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+            # At Ray's default of 15, any busy program starves the workers until they time out.
+            "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112
             "GLOO_SOCKET_IFNAME": _LOOPBACK,
             "NCCL_SOCKET_IFNAME": _LOOPBACK,
         }

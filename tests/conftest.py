@@ -11,7 +11,6 @@ os.environ.update(
     AWS_DEFAULT_REGION="us-east-1",
     AWS_EC2_METADATA_DISABLED="true",
     OMP_WAIT_POLICY="passive",
-    RAY_worker_niceness="0",  # Else the other pytest worker starves Ray's.
 )
 
 import pytest  # noqa: E402

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ray import serve
+from ray.exceptions import RayError
 
 from cfr_ray.cluster import is_remote, ray_session
 from cfr_ray.configuration import Choices
@@ -34,11 +35,12 @@ def running(
     name = f"cfr-{agent}"
     with ray_session(worker_logs=True):
         show_only_the_deployments_logs()
-        serve.start(http_options={"host": host, "port": port}, logging_config=log_settings())
+        http = {"host": host, "port": port}
         try:
             try:
+                serve.start(http_options=http, logging_config=log_settings())
                 serve.run(bind(home, agent, reference, overrides), name=name)
-            except RuntimeError as error:
+            except (RuntimeError, RayError) as error:
                 raise CfrError(f"The server did not start: {error}") from error
             yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         finally:
