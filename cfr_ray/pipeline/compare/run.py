@@ -43,7 +43,7 @@ def compare(
         raise InputError(f"compare takes 2 to {MAX_EXPERTS} domains, and 1 replay row or more.")
     learner = Learner(registry, choices, options, progress)
     if learner.method.classifies:
-        raise InputError("compare is for method cf-router. For LEAR, see docs/results.md.")
+        raise InputError("compare is for method cf-router. For LEAR, see docs/results.md#lear.")
     domains, _ = learner.check(located)
     if untested := [domain.name for domain in domains if not len(domain.test)]:
         raise InputError(f"{', '.join(untested)}: no test rows. Add some, or set data.holdout.")
