@@ -6,6 +6,7 @@ from typing import Any
 
 import ray
 from ray._common.tls_utils import add_port_to_grpc_server
+from ray._private import worker
 from ray._private.ray_logging import global_worker_stdstream_dispatcher
 from ray.serve._private import replica
 
@@ -26,5 +27,6 @@ def show_only_the_deployments_logs() -> None:
 
     if not is_verbose():
         logging.getLogger("ray.serve").setLevel(logging.WARNING)
+        worker._worker_logs_enabled = False  # Else Serve's own shutdown is printed as a failure.
         global_worker_stdstream_dispatcher.remove_handler("ray_print_logs")
         global_worker_stdstream_dispatcher.add_handler("ray_print_logs", show)
