@@ -17,8 +17,8 @@ from cfr_ray.results import Demo, DemoDomain
 _TRAIN_ROWS, _TEST_ROWS = 48, 16
 # Small enough for ten minutes on two slow cores.
 _SETTINGS = {"backbone.image_size": 128, "train.learning_rate": 5e-4, "train.zero_stage": 0}
-_BAYS = {"red": "alpha", "green": "bravo", "blue": "delta", "gold": "echo"}
-_DIGITS = ["zero", "one", "two", "three"]
+_BAYS = {"red": "alpha", "blue": "delta"}
+_DIGITS = ["zero", "one"]
 Example = tuple[Image.Image, str]
 
 
