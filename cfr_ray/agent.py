@@ -263,11 +263,12 @@ class Agent:
 
     def gc(self, keep: int) -> Collected:
         """Delete what neither the newest `keep` releases nor one with an alias needs."""
+        from cfr_ray.pipeline.locks import changing
         from cfr_ray.registry.history import collect
 
         if keep < 0:
             raise InputError("keep must not be negative.")
-        with self._existing().lock():
+        with changing(self._existing()):
             return collect(self._registry, keep)
 
     def ui(self, port: int = 5000) -> AbstractContextManager[str]:

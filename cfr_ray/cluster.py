@@ -1,7 +1,6 @@
 """Joining a Ray cluster, or starting a private one that stays on this machine."""
 
 import logging
-import math
 import os
 import secrets
 import shutil
@@ -12,16 +11,14 @@ import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import ray
 from ray._private import ray_constants
 
-from cfr_ray.errors import CfrError, SettingsError
+from cfr_ray.errors import CfrError
 from cfr_ray.process import is_verbose, redirected
-from cfr_ray.settings import Settings
 
 _TOKEN = secrets.token_hex(32)  # Ray keeps the first token that a process sees.
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -34,6 +31,11 @@ def cores() -> int:
 
 def is_remote() -> bool:
     return os.environ.get("RAY_ADDRESS", "local") not in ("", "local")
+
+
+def is_private() -> bool:
+    """Whether the running Ray is one that `ray_session` started."""
+    return _PRIVATE in ray.cluster_resources()
 
 
 @contextmanager
@@ -134,45 +136,3 @@ def _environment(variables: Mapping[str, str]) -> Iterator[None]:
                 del os.environ[name]
             else:
                 os.environ[name] = value
-
-
-def has_gpu() -> bool:
-    """Whether the place where work will run has a GPU."""
-    if not (ray.is_initialized() or is_remote()):
-        import torch
-
-        return torch.cuda.is_available()
-    with ray_session():
-        return bool(ray.cluster_resources().get("GPU"))
-
-
-@dataclass(frozen=True)
-class Workers:
-    """How many processes a stage gets, and what each holds."""
-
-    count: int
-    cpus: int
-    gpus: float
-    per_node: int
-
-    @classmethod
-    def plan(cls, settings: Settings, count: int | None, setting: str) -> "Workers":
-        total = ray.cluster_resources()
-        gpus = settings.cluster.gpus_per_worker
-        gpus = float("GPU" in total) if gpus is None else gpus
-        if count is None:
-            count = max(1, int(total.get("GPU", 0) / gpus if gpus else total.get("CPU", 0) // 8))
-        if _PRIVATE in total and (count > total["CPU"] or count * gpus > total.get("GPU", 0)):
-            raise SettingsError(
-                f"{count} workers need {count} CPUs and {count * gpus:g} GPUs, and this machine "
-                f"offers {total['CPU']:g} and {total.get('GPU', 0):g}. Lower {setting} or "
-                "cluster.gpus_per_worker, or use a cpu preset."
-            )
-        sizes = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
-        sizes = [size for size in sizes if size] or [1]
-        per_node = math.ceil(count / len(sizes))
-        return cls(count, 1 if gpus else max(1, int(min(sizes) - 1) // per_node), gpus, per_node)
-
-    def threads(self) -> int:
-        """Call this on the worker, whose machine may be another."""
-        return max(1, min(4 if self.gpus else self.cpus, cores() // self.per_node))

@@ -118,7 +118,8 @@ class Engine:
     def _route(self, requests: list[Request]) -> None:
         samples = {r: r.row for r in requests if isinstance(r.row, Sample)}
         views = any(request.route is None for request in samples)
-        rows = self.runner.encode(list(samples.values()), views=views) if samples else []
+        past = not all(request.route_only for request in samples)
+        rows = self.runner.encode([*samples.values()], views=views, past=past) if samples else []
         for request, row in zip(samples, rows, strict=True):
             request.row = row
         for request in requests:

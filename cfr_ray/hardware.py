@@ -27,6 +27,11 @@ def training_dtype(setting: DType, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if halve else torch.float32
 
 
+def inference_bytes(setting: DType, *, on_gpu: bool) -> int:
+    """The size of a number on a worker, as far as the driver can tell."""
+    return 2 if setting == "bfloat16" or (setting == "auto" and on_gpu) else 4
+
+
 def inference_dtype(setting: DType, device: torch.device) -> torch.dtype:
     """On a CPU, auto keeps float32 so that features agree between machines."""
     if setting == "auto" and device.type == "cpu":

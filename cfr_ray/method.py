@@ -44,6 +44,8 @@ class Encoded:
     """The number of terms that the row adds to the loss."""
     pooling_seconds: float = 0.0
     """What the features cost beyond encoding the images."""
+    past: Any = None
+    """What the runner kept of the routing pass, until the answer starts."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ class Generation:
 
 class RowReader(Protocol):
     def __len__(self) -> int: ...
-    def read(self, position: int) -> Encoded: ...
+    def read(self, position: int) -> Encoded | Sample: ...
 
 
 @dataclass(frozen=True)
@@ -95,9 +97,17 @@ class Runner(Protocol):
     """A loaded backbone that encodes rows and answers them."""
 
     def encode(
-        self, samples: Sequence[Sample], *, views: bool = True, answers: bool = False
+        self,
+        samples: Sequence[Sample],
+        *,
+        views: bool = True,
+        answers: bool = False,
+        past: bool = False,
     ) -> list[Encoded]:
-        """Encode each distinct image once. `answers` adds what training needs."""
+        """Encode each distinct image once.
+
+        `answers` adds what training needs, and `past` what an answer that starts soon may reuse.
+        """
 
     def verify(self) -> None:
         """Raise SettingsError unless this runner computes what the model itself does."""
@@ -115,11 +125,20 @@ class Trainee(Protocol):
     def __call__(self, rows: Sequence[Mapping[str, torch.Tensor]]) -> torch.Tensor:
         """Return the loss summed over the rows' targets."""
 
+    def encode(self, samples: Sequence[Sample]) -> list[Encoded]:
+        """Encode training rows again, for which the cache had no room."""
+
     def parameter_groups(self) -> list[dict[str, Any]]:
         """Return the optimiser's groups, each with its `params` and `lr`."""
 
     def export(self) -> dict[str, Files]:
         """Return the `expert`, and `shared` weights if the method changes any."""
+
+
+def tensors_of(rows: Sequence[Encoded | Sample], trainee: Trainee) -> list[dict[str, torch.Tensor]]:
+    samples = [row for row in rows if not isinstance(row, Encoded)]
+    fresh = iter(trainee.encode(samples) if samples else ())
+    return [(row if isinstance(row, Encoded) else next(fresh)).tensors for row in rows]
 
 
 class Method(Protocol):
@@ -135,6 +154,9 @@ class Method(Protocol):
 
     def check_adapter(self, files: Files) -> None:
         """Raise InputError unless this expert from elsewhere fits the backbone."""
+
+    def image_bytes(self, *, on_gpu: bool) -> int:
+        """The most that one encoded image takes in the cache."""
 
     def runner(self, device: torch.device) -> Runner: ...
 

@@ -53,6 +53,8 @@ class ExpertSettings(Section):
     """LoRA dropout."""
     projector: bool = True
     """Give the expert its own copy of the projector, where the domain has images."""
+    scope: Literal["all", "answer"] = "all"
+    """With `answer`, it has no projector and leaves the prompt alone, so routing is nearly free."""
 
 
 class LearSettings(Section):
@@ -121,7 +123,7 @@ class TrainSettings(Section):
 
 class EncodeSettings(Section):
     workers: PositiveInt | None = None
-    """Encoder actors. Null is one per GPU, or one per eight CPUs."""
+    """Encoder actors. Null is one per GPU, or one per eight CPUs of a node."""
     batch_size: PositiveInt = 8
     """Rows or images per forward pass."""
 
@@ -193,7 +195,7 @@ class ServeSettings(Section):
     min_replicas: PositiveInt = 1
     """Replicas when there is no load."""
     max_replicas: PositiveInt | None = None
-    """Replicas at most. Null is one per GPU, or one per eight CPUs, that the cluster has now."""
+    """Replicas at most. Null is one per GPU, or one per eight CPUs of a node."""
     max_requests: PositiveInt = 256
     """Requests in progress or waiting. One more gets a 429."""
     upscale_seconds: float = Field(default=10, ge=0)
@@ -208,12 +210,14 @@ class ServeSettings(Section):
 
 class ClusterSettings(Section):
     gpus_per_worker: float | None = Field(default=None, ge=0, le=1)
-    """GPU share of each encoder, trainer and replica. Null is 1 if the cluster has a GPU now."""
+    """GPU share of each encoder, trainer and replica. Null is 1 if the cluster has GPUs."""
 
 
 class CacheSettings(Section):
     dir: str | None = None
     """A folder or URI that every node can reach. Null is `cache` in the home."""
+    max_gb: float | None = Field(default=None, ge=0)
+    """Room for encoded images. Others are encoded at each use. Null is 70% of the free disk."""
 
 
 class Settings(Section):

@@ -13,11 +13,11 @@ from contextlib import contextmanager, suppress
 import psutil
 
 
-def wait_until(condition, seconds=180):
+def wait_until(condition, seconds=180, pause=0.1):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.1)
+        time.sleep(pause)
     return value
 
 
@@ -29,7 +29,7 @@ def free_port():
 class Family:
     """A process and its descendants, also those that outlive it."""
 
-    def __init__(self, command, folder, **variables):
+    def __init__(self, command, folder, prefix=(), **variables):
         name = uuid.uuid4().hex
         self.out, self.err = folder / f"{name}.out", folder / f"{name}.err"
         # MLflow keeps quiet under pytest and CI, which would hide its telemetry.
@@ -42,7 +42,7 @@ class Family:
         inherited = {k: v for k, v in os.environ.items() if k not in hidden}
         with self.out.open("w") as out, self.err.open("w") as err:
             self.process = psutil.Popen(
-                [sys.executable, *map(str, command)],
+                [*prefix, sys.executable, *map(str, command)],
                 stdout=out,
                 stderr=err,
                 cwd=folder,

@@ -187,7 +187,19 @@ def write_domain(folder, question, answers, *, images=True, train=24, test=9, fi
     return folder
 
 
-def save_adapter(model_folder, folder, seed, *, projector=False, rank=4):
+def cue(model_folder):
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model_folder)
+    return tokenizer.encode(" ASSISTANT:", add_special_tokens=False)
+
+
+def activated(model_folder):
+    """PEFT's options for a LoRA that leaves the prompt alone."""
+    return {"alora_invocation_tokens": cue(model_folder), "task_type": "CAUSAL_LM"}
+
+
+def save_adapter(model_folder, folder, seed, *, projector=False, rank=4, **options):
     """A LoRA adapter with random updates, written by PEFT alone."""
     import peft
     import torch
@@ -201,6 +213,7 @@ def save_adapter(model_folder, folder, seed, *, projector=False, rank=4):
         init_lora_weights=False,
         target_modules=r"(?!.*vision).*\.(q_proj|v_proj|down_proj)",
         modules_to_save=["multi_modal_projector"] if projector else None,
+        **options,
     )
     model = peft.get_peft_model(load_model(model_folder), config)
     for name, weight in model.named_parameters():

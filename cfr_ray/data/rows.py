@@ -106,6 +106,12 @@ class Rows:
         return bool(self._column(self.spool.image_counts).any())
 
     @property
+    def distinct_images(self) -> int:
+        """Rows with the same first image are taken to share the others too."""
+        first = np.unique(self.subjects, return_index=True)[1]
+        return int(self._column(self.spool.image_counts)[first].sum())
+
+    @property
     def checksum(self) -> str:
         """Of what the rows say and show, whatever their file's format or place."""
         content = np.stack([self.prompts, self.answers]).astype("<u8")

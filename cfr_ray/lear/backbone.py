@@ -90,8 +90,11 @@ class Vit:
 
     def batch(self, rows: Sequence[Mapping[str, Tensor]]) -> tuple[Tensor, Tensor]:
         """What `below` gave for these encoded rows."""
-        hidden, taps = (torch.stack([row[key] for row in rows]) for key in ("hidden", "taps"))
-        return hidden.to(self.device, self.dtype), taps.to(self.device, self.dtype)
+        hidden, taps = (
+            torch.stack([row[key].to(self.device, self.dtype) for row in rows])
+            for key in ("hidden", "taps")
+        )
+        return hidden, taps
 
     def unsupported(self) -> SettingsError:
         return SettingsError(f"backbone.model: LEAR needs a ViT or DINOv2, and {self.name} is not.")

@@ -22,6 +22,17 @@ def inspect_sample(sample: Sample) -> None:
         raise DataError(f"not one image: LEAR classifies exactly one, not {len(sample.images)}")
 
 
+@torch.no_grad()
+def encode_images(samples: Sequence[Sample], vit: Vit, *, answers: bool) -> list[Encoded]:
+    for sample in samples:
+        inspect_sample(sample)
+    hidden, taps = vit.below(vit.pixels([sample.images[0].load() for sample in samples]))
+    rows = [Encoded({"hidden": h, "taps": t}) for h, t in zip(hidden, taps, strict=True)]
+    for row, sample in zip(rows, samples, strict=True) if answers else ():
+        row.tensors["label"] = torch.tensor([*sample.answers[0].encode()], dtype=torch.uint8)
+    return rows
+
+
 class LearRunner:
     def __init__(self, settings: Settings, vit: Vit) -> None:
         self._vit, self._batch_size = vit, settings.encode.batch_size
@@ -32,24 +43,23 @@ class LearRunner:
 
     @torch.inference_mode()
     def encode(
-        self, samples: Sequence[Sample], *, views: bool = True, answers: bool = False
+        self,
+        samples: Sequence[Sample],
+        *,
+        views: bool = True,
+        answers: bool = False,
+        past: bool = False,
     ) -> list[Encoded]:
         rows = []
         for start in range(0, len(samples), self._batch_size):
             batch = samples[start : start + self._batch_size]
-            for sample in batch:
-                inspect_sample(sample)
-            hidden, taps = self._vit.below(self._vit.pixels([s.images[0].load() for s in batch]))
-            encoded = [Encoded({"hidden": h, "taps": t}) for h, t in zip(hidden, taps, strict=True)]
+            encoded = encode_images(batch, self._vit, answers=answers)
             if views:  # From the original blocks, which no domain changes.
                 began = time.perf_counter()
+                hidden, _ = self._vit.batch([row.tensors for row in encoded])
                 for row, feature in zip(encoded, self._vit.top(hidden), strict=True):
                     row.features["image"] = feature.float().cpu().numpy()
                     row.pooling_seconds = time.perf_counter() - began
-            for row, sample in zip(encoded, batch, strict=True) if answers else ():
-                row.tensors["label"] = torch.tensor(
-                    [*sample.answers[0].encode()], dtype=torch.uint8
-                )
             rows += encoded
         return rows
 

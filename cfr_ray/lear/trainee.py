@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from cfr_ray.data.sample import Sample
 from cfr_ray.lear.backbone import Branches, Vit
 from cfr_ray.lear.expert import Expert, dump_branches, load_branches
 from cfr_ray.lear.losses import gaussian_kl, hsic, mutual_information
 from cfr_ray.lear.probe import fit_probe
-from cfr_ray.method import Files, Lesson
+from cfr_ray.lear.runner import encode_images
+from cfr_ray.method import Encoded, Files, Lesson, tensors_of
 from cfr_ray.settings import Settings
 
 Rows = Sequence[Mapping[str, Tensor]]
@@ -22,7 +24,7 @@ class LearTrainee(nn.Module):
     def __init__(self, settings: Settings, lesson: Lesson, vit: Vit) -> None:
         super().__init__()
         self._lear, self._train = settings.lear, settings.train
-        self._device, self._stack = vit.device, vit.batch
+        self._vit = vit
         self.branches = Branches(vit.top)
         if start := lesson.start if self._lear.isolate else lesson.shared:
             load_branches(self.branches, start.read())
@@ -63,6 +65,9 @@ class LearTrainee(nn.Module):
             loss = loss + lear.hsic_weight * hsic(global_features, local_features)
         return loss * len(rows)
 
+    def encode(self, samples: Sequence[Sample]) -> list[Encoded]:
+        return encode_images(samples, self._vit, answers=True)
+
     def parameter_groups(self) -> list[dict[str, Any]]:
         return [
             {"params": list(self.expert.parameters()), "lr": self._train.learning_rate},
@@ -76,7 +81,7 @@ class LearTrainee(nn.Module):
 
     def _batch(self, rows: Rows) -> tuple[Tensor, Tensor, Tensor]:
         classes = [self._classes[row["label"].numpy().tobytes().decode()] for row in rows]
-        return *self._stack(rows), torch.tensor(classes, device=self._device)
+        return *self._vit.batch(rows), torch.tensor(classes, device=self._vit.device)
 
     def _fit_classifier(self, lesson: Lesson, *, extending: bool) -> None:
         """Start from a linear probe, so that a random head's gradients do not bend the branches.
@@ -88,7 +93,7 @@ class LearTrainee(nn.Module):
         inputs, targets = [], []
         with torch.no_grad():
             for part in chosen.split(self._train.batch_size):
-                rows = [lesson.rows.read(row).tensors for row in part.tolist()]
+                rows = tensors_of([lesson.rows.read(row) for row in part.tolist()], self)
                 hidden, taps, classes = self._batch(rows)
                 inputs.append(torch.cat([*self.branches(hidden), taps], 1))
                 targets.append(classes)

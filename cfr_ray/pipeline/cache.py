@@ -19,11 +19,12 @@ Value = TypeVar("Value")
 class Cache:
     def __init__(self, home: Home, agent: str, settings: Settings) -> None:
         self._home = home = home.writable
-        root = Location.of(settings.cache.dir or home.folder / "cache")
-        if settings.cache.dir:  # Others may share it, and only our own locks are known here.
-            owner = f"{socket.gethostname()}:{home.folder}"
-            root /= hashlib.sha256(owner.encode()).hexdigest()[:16]
-        self._rows, self._checkpoints = root / "rows", root / "checkpoints" / agent
+        root = own = Location.of(settings.cache.dir or home.folder / "cache")
+        if settings.cache.dir:  # Other homes may share it.
+            root /= _short(home.identity)
+            # Only this machine's locks tell which of the runs are dead.
+            own = root / _short(f"{socket.gethostname()}:{home.folder}")
+        self._rows, self._checkpoints = own / "rows", root / "checkpoints" / agent
         self.kept = root / "kept" / agent
         """Weights and answers that belong to no release. Deleting them costs only time."""
 
@@ -57,6 +58,10 @@ class Cache:
     def _clear(self, folder: Location) -> None:
         folder.delete_folder()
         (self._home.folder / "locks" / f"run-{folder.name}").unlink(missing_ok=True)
+
+
+def _short(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def save(file: Location, value: object) -> Location:

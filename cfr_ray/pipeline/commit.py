@@ -47,7 +47,7 @@ def commit(
     if change.aliases:
         verdict = Verdict(CHAMPION in change.aliases, "a purge does not wait for a review")
     run_id = log_run(registry, manifest, change.losses, change.skipped_rows)
-    # The lock covers one machine. This catches a change from another, or from MLflow's pages.
+    # The lock covers one cluster. This catches a change from beyond it, or from MLflow's pages.
     if registry.aliases().get(CHALLENGER) != head:
         raise StorageError("The agent was changed from elsewhere meanwhile. Run this again.")
     release = registry.publish(manifest, run_id, *describe(manifest, champion, verdict))

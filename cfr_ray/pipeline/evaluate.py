@@ -15,7 +15,7 @@ from cfr_ray.evaluation.scorers import Scorer
 from cfr_ray.method import load_method
 from cfr_ray.pipeline.answering import TestSet, answer_lacking
 from cfr_ray.pipeline.cache import Cache
-from cfr_ray.pipeline.encode import encode
+from cfr_ray.pipeline.encode import Encoder
 from cfr_ray.pipeline.preflight import Options, locate
 from cfr_ray.progress import Progress
 from cfr_ray.registry.home import Home
@@ -37,7 +37,7 @@ def evaluate_files(
         locate(arguments, Options()),
     )
     choices.refuse_other_domains(located)
-    inspect, problems = load_method(settings).inspect, []
+    method, problems = load_method(settings), []
     rows: dict[str, Rows] = {}
     scorers: dict[str, Scorer] = {}
     for name, files in located.items():
@@ -45,7 +45,7 @@ def evaluate_files(
         own = Scorer(data.scorer, data.tolerance)
         scorers[name] = scorer_of(known, choices) if known and known.tests else own
         with progress.stage(f"{name}: checking") as advance:
-            checker = Checker(data, inspect, advance)
+            checker = Checker(data, method.inspect, advance)
             rows[name] = checker.rows(files.test or files.train)
         empty = [] if len(rows[name]) else [f"{files.location}: has no rows."]
         problems += checker.problems.texts() or empty
@@ -54,8 +54,8 @@ def evaluate_files(
 
     knowledge, tests, routes = release.knowledge(), {}, {}
     with ray_session(), Cache(home, "", settings).scratch() as scratch:
-        with progress.stage("Encoding", sum(map(len, rows.values()))) as advance:
-            splits = encode(settings, [(each, False) for each in rows.values()], scratch, advance)
+        encoder = Encoder(settings, method, scratch, progress)
+        splits = encoder.encode("Encoding", [(each, False) for each in rows.values()])
         for name, split in zip(rows, splits, strict=True):
             record = Record.of(split.features(), rows[name])
             tests[name] = TestSet(record, partial(copy, split.rows))

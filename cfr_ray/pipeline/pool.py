@@ -8,12 +8,12 @@ from typing import Any, Protocol, TypeVar
 
 import ray.data
 
-from cfr_ray.cluster import Workers
 from cfr_ray.engine import Engine
 from cfr_ray.errors import CfrError
 from cfr_ray.method import load_method
 from cfr_ray.process import collect_garbage_rarely, is_verbose
 from cfr_ray.settings import Settings
+from cfr_ray.workers import Workers
 
 Result_co = TypeVar("Result_co", covariant=True)
 _RETRIES = 3  # Ray's default is to try for ever.
@@ -63,10 +63,12 @@ def stream(settings: Settings, work: Sequence[Work[Result_co]]) -> Iterator[tupl
     logging.getLogger("ray.data").setLevel(logging.INFO if verbose else logging.CRITICAL)
     workers = Workers.plan(settings, settings.encode.workers, "encode.workers")
     units = [{"index": index, "work": pickle.dumps(unit)} for index, unit in enumerate(work)]
+    size = min(workers.count, len(units))
     results = ray.data.from_items(units, override_num_blocks=min(len(units), 4096)).map(
         EncoderActor,
         fn_constructor_args=(settings, workers),
-        compute=ray.data.ActorPoolStrategy(size=min(workers.count, len(units))),
+        # Work goes on with fewer actors, while nodes come up or after one is lost.
+        compute=ray.data.ActorPoolStrategy(min_size=1, max_size=size, initial_size=size),
         num_cpus=workers.cpus,
         num_gpus=workers.gpus,
         max_restarts=_RETRIES,

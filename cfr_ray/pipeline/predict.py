@@ -32,12 +32,14 @@ class PredictShard:
     samples: Location
     expert: str
     route_only: bool
+    at_once: bool
+    """Route the whole shard first, which fills the passes best but keeps none for reuse."""
 
     def run(self, engine: Engine) -> list[dict[str, Any]]:
         knowledge, samples = cache.load(self.knowledge), cache.load(self.samples)
+        rows = engine.runner.encode(samples) if self.at_once else samples
         requests = [
-            Request(row, knowledge, self.expert, route_only=self.route_only)
-            for row in engine.runner.encode(samples)
+            Request(row, knowledge, self.expert, route_only=self.route_only) for row in rows
         ]
         engine.run(requests)
         return [
@@ -93,10 +95,11 @@ def _answer(
 ) -> Counter[str]:
     """Write a line per row, and return how many rows each expert took."""
     knowledge = cache.save(scratch / "knowledge", release.knowledge())
+    at_once = route_only or release.manifest.settings.expert.scope == "all"
     work, positions = [], []
     for number, shard in enumerate(rows.shards()):
         file = cache.save(scratch / f"{number}.samples", [sample for _, sample in shard])
-        work.append(PredictShard(knowledge, file, expert, route_only))
+        work.append(PredictShard(knowledge, file, expert, route_only, at_once))
         positions.append(np.array([position for position, _ in shard]))
     experts: Counter[str] = Counter()
     offsets = np.zeros(len(rows), np.int64)

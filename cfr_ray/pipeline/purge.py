@@ -5,6 +5,7 @@ from dataclasses import replace
 from cfr_ray.errors import CfrError, NotFoundError
 from cfr_ray.pipeline.cache import Cache
 from cfr_ray.pipeline.commit import Change
+from cfr_ray.pipeline.locks import changing
 from cfr_ray.pipeline.revise import apply, without
 from cfr_ray.progress import Progress
 from cfr_ray.registry.comparisons import runs_comparing
@@ -17,7 +18,7 @@ from cfr_ray.settings import Settings
 
 def purge(registry: Registry, name: str, progress: Progress) -> tuple[Release, Purge]:
     """Every step looks at what is left to do, so it can be run again after a crash."""
-    with registry.lock():
+    with changing(registry):
         holders = [release for release in live_releases(registry) if _mentions(release, name)]
         head = registry.release(CHALLENGER)
         cache = Cache(registry.home, registry.agent, head.manifest.settings)

@@ -3,10 +3,9 @@
 Moments are outputs of tasks, never effects on the actor, so a retry counts no row twice.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -45,16 +44,11 @@ def _sum(*parts: DomainMoments) -> DomainMoments:
     return add_moments(parts)
 
 
-def _solve(domains: Mapping[str, Weights], settings: RouterSettings, gpu: bool) -> Router:
-    readers = {name: partial(_read, moments) for name, moments in domains.items()}
-    return Router.solve(readers, settings, gpu=gpu)
-
-
 def _read(moments: Weights) -> DomainMoments:
     return load_moments(moments.read())
 
 
-@ray.remote(num_cpus=0, max_restarts=3, max_task_retries=3)
+@ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=3)
 class RouterActor:
     """It keeps no state, so a restart loses nothing."""
 
@@ -83,40 +77,57 @@ class RouterActor:
         return dump_moments(moments)
 
     def solve(self, domains: Mapping[str, Weights], settings: RouterSettings) -> Router:
-        return _solve(domains, settings, gpu=bool(ray.get_gpu_ids()))
+        readers = {name: partial(_read, moments) for name, moments in domains.items()}
+        return Router.solve(readers, settings, gpu=bool(ray.get_gpu_ids()))
 
 
-def reduce_moments(split: EncodedSplit, subjects: np.ndarray, earlier: Weights | None) -> Files:
-    """The tree's shape follows the shard numbers, never the order in which tasks finish."""
+def reduce_moments(
+    split: EncodedSplit, subjects: np.ndarray, earlier: Weights | None
+) -> Callable[[], Files]:
+    """Begin, and return what waits for the moments.
+
+    The tree's shape follows the shard numbers, never the order in which tasks finish.
+    """
     level = [_partial_moments.remote(b) for b in _chunks(split.feature_files(), SHARDS_PER_PARTIAL)]
     while len(level) > FAN_IN:
         level = [_sum.remote(*parts) for parts in _chunks(level, FAN_IN)]
     sample, positions = split.sample()
-    with _router_actor(gpus=0) as actor:
-        root = actor.gather.remote(len(split.rows), earlier, sample, subjects[positions], *level)
-        files: Files = ray.get(root)
-    return files
+    gather = _central_actor().gather
+    return partial(
+        _get, gather.remote(len(split.rows), earlier, sample, subjects[positions], *level)
+    )
 
 
 def solve_router(domains: Mapping[str, Weights], settings: RouterSettings) -> Router:
-    """The actor lives only as long as its job: even a share of a GPU would block a trainer."""
-    gpus = _GPU_SHARE if ray.available_resources().get("GPU", 0) >= _GPU_SHARE else 0
-    with _router_actor(gpus) as actor:
-        router: Router = ray.get(actor.solve.remote(domains, settings))
+    on_gpu = settings.kind == "ridge" and ray.available_resources().get("GPU", 0) >= _GPU_SHARE
+    # An actor on a GPU ends with its handle: even a share of that would block a trainer.
+    actor = _new_actor(_GPU_SHARE) if on_gpu else _central_actor()
+    router: Router = _get(actor.solve.remote(domains, settings))
     return router
 
 
-@contextmanager
-def _router_actor(gpus: float) -> Iterator[Any]:
-    actor = RouterActor.options(num_gpus=gpus).remote()  # type: ignore[attr-defined]
+def _central_actor() -> Any:
+    context = ray.get_runtime_context()
+    return _actor_of(context.get_node_id(), context.get_job_id())
+
+
+@lru_cache(1)
+def _actor_of(node: str, job: str) -> Any:
+    """One for a whole job, since starting it takes longer than most solves."""
+    return _new_actor(0)
+
+
+def _new_actor(gpus: float) -> Any:
+    return RouterActor.options(num_gpus=gpus).remote()  # type: ignore[attr-defined]
+
+
+def _get(reference: Any) -> Any:
     try:
-        yield actor
+        return ray.get(reference)
     except ray.exceptions.RayTaskError as error:
         if isinstance(error.cause, CfrError):
             raise error.cause from None
         raise
-    finally:
-        ray.kill(actor)
 
 
 def _chunks(items: Sequence[Any], size: int) -> list[Sequence[Any]]:

@@ -5,6 +5,7 @@ from cfr_ray.configuration import Choices
 from cfr_ray.errors import NotFoundError
 from cfr_ray.pipeline.cache import Cache
 from cfr_ray.pipeline.commit import Change, commit
+from cfr_ray.pipeline.locks import changing
 from cfr_ray.progress import Progress
 from cfr_ray.registry.manifest import Release
 from cfr_ray.registry.review import Verdict
@@ -22,13 +23,13 @@ def without(base: Release, name: str) -> Change:
 
 
 def forget(registry: Registry, name: str, progress: Progress) -> tuple[Release, Verdict]:
-    with registry.lock():
+    with changing(registry):
         return apply(registry, without(registry.release(CHALLENGER), name), progress)
 
 
 def reroute(registry: Registry, choices: Choices, progress: Progress) -> tuple[Release, Verdict]:
     choices.allow_only("router.", "review.")
-    with registry.lock():
+    with changing(registry):
         base = registry.release(CHALLENGER)
         manifest = base.manifest
         change = Change(

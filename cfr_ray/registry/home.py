@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -42,6 +43,11 @@ class Home:
     @property
     def database(self) -> Path:
         return self.folder / "mlflow.db"
+
+    @property
+    def identity(self) -> str:
+        """The same for every process that uses this home, on any machine."""
+        return self.server.rstrip("/") if self.server else f"{socket.gethostname()}:{self.folder}"
 
     @property
     def is_export(self) -> bool:

@@ -30,13 +30,14 @@ class Registry:
     def __init__(self, home: Home, agent: str) -> None:
         if home.is_export:
             raise InputError(f"{home.folder} is an export, which can only answer.")
-        self.home, self.agent = home, agent
+        self.home, self.agent, self.lock_name = home, agent, f"agent-{agent}"
         if not is_verbose():
             for name in ("mlflow", "alembic"):
                 logging.getLogger(name).setLevel(logging.ERROR)
 
     def lock(self) -> AbstractContextManager[bool]:
-        return self.home.lock(f"agent-{self.agent}")
+        """On this machine. What runs on Ray takes `pipeline.locks.changing`, which holds this."""
+        return self.home.lock(self.lock_name)
 
     @cached_property
     def tracking_uri(self) -> str:

@@ -7,7 +7,6 @@ from fastapi import FastAPI
 from pydantic import BaseModel, ConfigDict
 from ray import serve
 
-from cfr_ray.cluster import Workers
 from cfr_ray.configuration import Choices
 from cfr_ray.data.sources import check_name
 from cfr_ray.process import is_verbose
@@ -19,6 +18,7 @@ from cfr_ray.serving.ray_defaults import listen_on_the_nodes_address_only
 from cfr_ray.serving.replica import Replica
 from cfr_ray.serving.routes import http_app
 from cfr_ray.settings import Settings
+from cfr_ray.workers import Workers
 
 
 class Arguments(BaseModel):

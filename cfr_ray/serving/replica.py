@@ -9,7 +9,6 @@ import time
 from collections import Counter
 from collections.abc import AsyncIterator
 
-from cfr_ray.cluster import Workers
 from cfr_ray.engine import Engine, Request
 from cfr_ray.errors import InputError, NotFoundError
 from cfr_ray.method import load_method
@@ -21,6 +20,7 @@ from cfr_ray.results import answer_of
 from cfr_ray.serving.follower import Follower
 from cfr_ray.serving.protocol import ApiError, Question, ReplicaState, Update
 from cfr_ray.serving.ray_defaults import listen_on_the_nodes_address_only
+from cfr_ray.workers import Workers
 
 logger = logging.getLogger("ray.serve")
 

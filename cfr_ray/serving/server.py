@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 from ray import serve
@@ -33,18 +34,15 @@ def running(
         )
     port = port if is_remote() else free_port(host, port)
     name = f"cfr-{agent}"
-    with ray_session(worker_logs=True):
+    with ray_session(worker_logs=True), ExitStack() as stack:
         show_only_the_deployments_logs()
         http = {"host": host, "port": port}
         try:
-            try:
-                serve.start(http_options=http, logging_config=log_settings())
-                serve.run(bind(home, agent, reference, overrides), name=name)
-            except (RuntimeError, RayError) as error:
-                raise CfrError(f"The server did not start: {error}") from error
-            yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-        finally:
-            if is_remote():  # Other applications may share the cluster's Serve.
-                serve.delete(name)
-            else:
-                serve.shutdown()
+            application = bind(home, agent, reference, overrides)
+            serve.start(http_options=http, logging_config=log_settings())
+            # Other applications may share a cluster's Serve.
+            stack.callback(partial(serve.delete, name) if is_remote() else serve.shutdown)
+            serve.run(application, name=name)
+        except (RuntimeError, RayError) as error:
+            raise CfrError(f"The server did not start: {error}") from error
+        yield f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from cfr_ray.errors import InputError
 from cfr_ray.method import Files
 from cfr_ray.vlm.backbone import PROJECTORS, model_class
-from cfr_ray.vlm.lora import CONFIG_FILE, PREFIX, WEIGHTS_FILE
+from cfr_ray.vlm.lora import CONFIG_FILE, CUE_KEY, PREFIX, WEIGHTS_FILE
 from cfr_ray.vlm.prompts import Prompter
 
 # PEFT options under which the update is something other than scale * B @ A.
@@ -18,7 +18,6 @@ _VARIANTS = (
     "rank_pattern",
     "alpha_pattern",
     "lora_bias",
-    "alora_invocation_tokens",
     "layer_replication",
     "target_parameters",
     "trainable_token_indices",
@@ -43,6 +42,9 @@ def check_adapter(files: Files, prompter: Prompter) -> None:
         raise refuse(f"it uses {', '.join(used)}, and only plain LoRA is served")
     if str(config.get("init_lora_weights")).startswith(_REWRITE_THE_BACKBONE):
         raise refuse("it was trained on altered base weights. Convert it to plain LoRA with PEFT")
+    cue = config.get(CUE_KEY)
+    if cue and (cue != prompter.cue or any(".lora_" not in key for key in tensors)):
+        raise refuse(f"an activated LoRA needs {CUE_KEY} {prompter.cue}, and no projector")
     shapes = _shapes(prompter, rank)
     for key, tensor in tensors.items():
         name = key.removeprefix(PREFIX)

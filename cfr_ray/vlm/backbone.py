@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -62,7 +63,9 @@ class LanguageModel(nn.Module):
         if projector is None:
             return embeds
         if images := [image for row in rows for image in images_of(row)]:
-            projected = projector(torch.cat(images).to(embeds)).to(embeds.dtype)
+            projected = projector(torch.cat([image.to(embeds) for image in images])).to(
+                embeds.dtype
+            )
             return embeds.masked_scatter(is_image[..., None], projected)
         return embeds if filler is None else embeds + 0 * projector(filler.to(embeds)).sum()
 
@@ -73,10 +76,10 @@ class LanguageModel(nn.Module):
         states: Tensor = output.last_hidden_state
         return states
 
-    def layers(self, embeds: Tensor, depths: Sequence[float]) -> list[Tensor]:
-        """The hidden states at these shares of the model's depth, from 0 to 1."""
+    def layers(self, embeds: Tensor, depths: Sequence[float], cache: Any = None) -> list[Tensor]:
+        """The hidden states at these shares of the model's depth. An empty `cache` is filled."""
 
-        def states(part: Tensor, cache: Any = None) -> list[Tensor]:
+        def states(part: Tensor) -> list[Tensor]:
             found = self.decoder(
                 inputs_embeds=part,
                 cache=cache,
@@ -90,10 +93,10 @@ class LanguageModel(nn.Module):
         shared = int((embeds == embeds[0]).all(2).all(0)[:-1].cumprod(0).sum())
         if shared * (rows - 1) < _TOKENS_WORTH_A_PASS:
             return states(embeds)
-        cache = transformers.DynamicCache()
-        starts = states(embeds[:1, :shared], cache)
+        cache = transformers.DynamicCache() if cache is None else cache
+        starts = states(embeds[:1, :shared])
         cache.batch_repeat_interleave(rows)
-        pairs = zip(starts, states(embeds[:, shared:], cache), strict=True)
+        pairs = zip(starts, states(embeds[:, shared:]), strict=True)
         return [torch.cat([start.expand(rows, -1, -1), rest], 1) for start, rest in pairs]
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -161,9 +164,21 @@ class Backbone:
         )
 
     def _tower(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        # Each model picks layers and reshapes in its own way, so listen at the projector's door.
+        """Each model picks layers and reshapes in its own way, so stop at the projector's door.
+
+        The projector must not run: under ZeRO-3, that would wait for the other workers.
+        """
         heard: list[Tensor] = []
+
+        def stop(_: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+            heard.append(arguments[0])
+            raise _AtTheProjector
+
         projector = self.model.get_submodule(self.projector_name)
-        with projector.register_forward_pre_hook(lambda _, args: heard.append(args[0])):
+        with projector.register_forward_pre_hook(stop, prepend=True), suppress(_AtTheProjector):
             self.model.base_model.get_image_features(**self.place(inputs))
         return heard[0]
+
+
+class _AtTheProjector(Exception):
+    pass

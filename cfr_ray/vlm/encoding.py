@@ -6,10 +6,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
+from transformers import DynamicCache
 
 from cfr_ray.data.sample import Sample
 from cfr_ray.method import Encoded
 from cfr_ray.vlm.backbone import Backbone, LanguageModel, images_of
+from cfr_ray.vlm.kv_cache import past_of
 from cfr_ray.vlm.prompts import Prompter
 
 # Early layers hold the words and later ones the meaning. Stored moments depend on this list.
@@ -51,7 +53,9 @@ def encode_rows(
     return rows
 
 
-def add_features(rows: Sequence[Encoded], model: LanguageModel, batch_size: int) -> None:
+def add_features(
+    rows: Sequence[Encoded], model: LanguageModel, batch_size: int, *, past: bool = False
+) -> None:
     """Pool each prompt into its views. Every adapter must be off.
 
     `prompt` is the paper's: the mean of the last hidden states. `text` is the mean direction of
@@ -64,7 +68,8 @@ def add_features(rows: Sequence[Encoded], model: LanguageModel, batch_size: int)
         prompts = [
             {**row.tensors, "ids": row.tensors["ids"][: len(row.tensors["words"])]} for row in batch
         ]
-        layers = model.layers(model.embed(prompts), _DEPTHS)
+        cache = DynamicCache() if past else None
+        layers = model.layers(model.embed(prompts), _DEPTHS, cache)
         for index, (row, prompt) in enumerate(zip(batch, prompts, strict=True)):
             states = torch.stack([layer[index, : len(prompt["ids"])] for layer in layers]).float()
             words = normalize(states[:, prompt["words"].to(states.device)], dim=2)
@@ -72,5 +77,6 @@ def add_features(rows: Sequence[Encoded], model: LanguageModel, batch_size: int)
             if images := images_of(prompt):
                 views["image"] = normalize(torch.cat(images).float().mean((0, 1)), dim=0)
             row.features.update((view, vector.cpu().numpy()) for view, vector in views.items())
+            row.past = past_of(cache, index, slice(len(prompt["ids"]))) if past else None
     for row in rows:
         row.pooling_seconds = time.perf_counter() - began

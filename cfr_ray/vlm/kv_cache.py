@@ -1,8 +1,17 @@
 """The keys and values of a batch whose rows join and leave between steps."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from transformers import DynamicCache
+
+Past = list[tuple[Tensor, Tensor]]
+"""One row's keys and values in each layer, both [heads, tokens, size]."""
+
+
+def past_of(cache: DynamicCache, row: int, tokens: slice) -> Past:
+    return [(layer.keys[row, :, tokens], layer.values[row, :, tokens]) for layer in cache.layers]
 
 
 class BatchCache:
@@ -12,21 +21,14 @@ class BatchCache:
         self.cache = DynamicCache()
         self.lengths: list[int] = []
 
-    def join(self, newcomers: list[tuple[DynamicCache, list[int]]]) -> None:
-        """Append the rows of prefill passes, each padded on the right, with their lengths."""
-        lengths = self.lengths + [length for _, group in newcomers for length in group]
+    def join(self, newcomers: Sequence[Past]) -> None:
+        lengths = self.lengths + [past[0][0].shape[1] for past in newcomers]
         width = max(lengths)
         joined = DynamicCache()
-        for index in range(len(newcomers[0][0].layers)):
+        for index in range(len(newcomers[0])):
             pair = []
-            for kind in ("keys", "values"):
-                rows = [
-                    states[:, :length]
-                    for cache, group in newcomers
-                    for states, length in zip(
-                        getattr(cache.layers[index], kind), group, strict=True
-                    )
-                ]
+            for half, kind in enumerate(("keys", "values")):
+                rows = [past[index][half] for past in newcomers]
                 heads, _, size = rows[0].shape
                 merged = rows[0].new_zeros(len(lengths), heads, width, size)
                 if self.lengths:
@@ -49,10 +51,14 @@ class BatchCache:
             layer.keys = layer.keys[rows, :, -width:]
             layer.values = layer.values[rows, :, -width:]
 
-    def step(self, device: torch.device) -> dict[str, Tensor]:
-        """Count one more token in each row, and return its mask and positions."""
+    def step(self, device: torch.device, tokens: int = 1) -> dict[str, Tensor]:
+        """Count more tokens in each row, and return their mask and positions."""
         lengths = torch.tensor(self.lengths, device=device)[:, None]
         width = max(self.lengths)
-        self.lengths = [length + 1 for length in self.lengths]
-        mask = torch.arange(width + 1, device=device) >= width - lengths
-        return {"attention_mask": mask, "position_ids": lengths}
+        self.lengths = [length + tokens for length in self.lengths]
+        mask = torch.arange(width + tokens, device=device) >= width - lengths
+        positions = lengths + torch.arange(tokens, device=device)
+        return {"attention_mask": mask, "position_ids": positions}
+
+    def rows(self) -> list[Past]:
+        return [past_of(self.cache, row, slice(-n, None)) for row, n in enumerate(self.lengths)]

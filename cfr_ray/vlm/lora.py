@@ -23,6 +23,12 @@ from cfr_ray.vlm.backbone import Backbone
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 PREFIX = "base_model.model."
+CUE_KEY = "alora_invocation_tokens"
+
+
+def from_position(starts: Sequence[int], width: int, device: torch.device) -> Tensor:
+    """[rows, width, 1], true from each row's start on."""
+    return (torch.arange(width) >= torch.tensor(starts)[:, None]).to(device)[..., None]
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,8 @@ class Adapter:
     updates: dict[str, tuple[Tensor, Tensor]]
     """Per layer, Aᵀ [in, rank] and the scaled Bᵀ [rank, out]."""
     projector: nn.Module | None
+    reach: int | None
+    """On how many of a prompt's last tokens it acts. None is on all."""
 
 
 class Experts:
@@ -44,13 +52,17 @@ class Experts:
             layer.forward = partial(self._forward, name, layer.forward)  # type: ignore[method-assign]
 
     @contextmanager
-    def applied(self, mixes: Sequence[Mix]) -> Iterator[None]:
-        """Give row i of each forward pass the experts of `mixes[i]`."""
+    def applied(self, mixes: Sequence[Mix], prompts: Sequence[int] = ()) -> Iterator[None]:
+        """Give row i of each pass the experts of `mixes[i]`. `prompts` are lengths, if whole."""
         shares: dict[Weights, list[float]] = {}
         for row, mix in enumerate(mixes):
             for expert, share in mix:
                 shares.setdefault(expert, [0.0] * len(mixes))[row] = share
-        self._active = [(self.load(expert), self._column(rows)) for expert, rows in shares.items()]
+        adapters = [self.load(expert) for expert in shares]
+        self._active = [
+            (adapter, self._column(rows, adapter.reach, prompts))
+            for adapter, rows in zip(adapters, shares.values(), strict=True)
+        ]
         try:
             yield
         finally:
@@ -60,11 +72,19 @@ class Experts:
         """The own projector of the expert with the largest share, if it has one."""
         return self.load(max(mix, key=lambda item: item[1])[0]).projector if mix else None
 
-    def _column(self, shares: list[float]) -> Tensor | None:
-        if all(share == 1 for share in shares):
-            return None
-        backbone = self._backbone
-        return torch.tensor(shares, device=backbone.device, dtype=backbone.dtype)[:, None, None]
+    def reach(self, mix: Mix) -> int | None:
+        """How many of a prompt's last tokens must be read again after routing. None is all."""
+        reaches = [self.load(expert).reach or 0 for expert, _ in mix]
+        return max(reaches, default=1) if all(reaches) else None
+
+    def _column(
+        self, shares: list[float], reach: int | None, prompts: Sequence[int]
+    ) -> Tensor | None:
+        device, dtype = self._backbone.device, self._backbone.dtype
+        column = torch.tensor(shares, device=device, dtype=dtype)[:, None, None]
+        if reach and prompts:
+            return column * from_position([n - reach for n in prompts], max(prompts), device)
+        return None if all(share == 1 for share in shares) else column
 
     def _forward(self, name: str, frozen: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         out = frozen(x)
@@ -98,4 +118,4 @@ class Experts:
         if own:
             projector = copy.deepcopy(backbone.model.get_submodule(backbone.projector_name))
             projector.load_state_dict(own)
-        return Adapter(updates, projector)
+        return Adapter(updates, projector, len(config.get(CUE_KEY) or ()) or None)

@@ -3,7 +3,7 @@
 import torch
 
 from cfr_ray.data.sample import Sample
-from cfr_ray.hardware import inference_dtype
+from cfr_ray.hardware import inference_bytes, inference_dtype
 from cfr_ray.method import Files, Lesson, Runner, Trainee
 from cfr_ray.settings import Settings
 from cfr_ray.vlm.adapter_check import check_adapter
@@ -25,6 +25,13 @@ class CfRouter:
 
     def check_adapter(self, files: Files) -> None:
         check_adapter(files, self._prompter)
+
+    def image_bytes(self, *, on_gpu: bool) -> int:
+        vision = self._prompter.config.vision_config
+        patch = vision.patch_size if isinstance(vision.patch_size, int) else vision.patch_size[0]
+        pixels = max(each.inputs["pixel_values"].numel() for each in self._prompter.largest_images)
+        numbers: int = pixels // (3 * patch**2) * vision.hidden_size
+        return numbers * inference_bytes(self._settings.backbone.dtype, on_gpu=on_gpu)
 
     def runner(self, device: torch.device) -> Runner:
         dtype = inference_dtype(self._settings.backbone.dtype, device)

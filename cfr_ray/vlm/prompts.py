@@ -75,7 +75,7 @@ class Prompter:
     def inspect(self, sample: Sample, *, answers: bool) -> None:
         """Refuse what `tokens` would, opening the images only when the length is in doubt."""
         most = len(self._text_tokens(sample, answers)[0])
-        most += sum(self._most_image_tokens for _ in sample.images)
+        most += sum(max(len(each.ids) for each in self.largest_images) for _ in sample.images)
         if most > self._room(answers):
             images = [self.pixels(picture.load()).ids for picture in sample.images]
             self.tokens(sample, images, answers=answers)
@@ -92,6 +92,22 @@ class Prompter:
         ids = inputs.pop("input_ids")[0].tolist()
         per_token = ("attention_mask", "token_type_ids", "mm_token_type_ids")
         return Pixels(ids, {key: value for key, value in inputs.items() if key not in per_token})
+
+    @cached_property
+    def largest_images(self) -> list[Pixels]:
+        """Blank images, one of which is cut into the most tiles."""
+        sizes = [(4096, 4096), (4096, 3072), (4096, 342)] if self.settings.tiling else [(64, 64)]
+        return [self.pixels(Image.new("RGB", size)) for size in sizes]
+
+    @cached_property
+    def cue(self) -> list[int]:
+        """The tokens that end every prompt and open its answer, such as `Assistant:`."""
+        turns = [[Turn.of("user", [text])] for text in ("Why?", "go")]
+        opened, other = (self._encode(self.render(each, open_answer=True)) for each in turns)
+        added = len(opened) - _shared(
+            opened, self._encode(self.render(turns[0], open_answer=False))
+        )
+        return opened[-max(1, min(added, _shared(opened[::-1], other[::-1]))) :]
 
     def render(self, turns: Sequence[Turn], *, open_answer: bool) -> str:
         messages = [{"role": turn.role, "content": self._content(turn)} for turn in turns]
@@ -233,11 +249,6 @@ class Prompter:
                 f"backbone.image_size: {self.settings.model} takes {vision.image_size} px only."
             )
         return options
-
-    @cached_property
-    def _most_image_tokens(self) -> int:
-        sizes = [(4096, 4096), (4096, 3072), (4096, 342)] if self.settings.tiling else [(64, 64)]
-        return max(len(self.pixels(Image.new("RGB", size)).ids) for size in sizes)
 
     def _require_sight(self) -> None:
         if not self.sees:

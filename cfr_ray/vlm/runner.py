@@ -16,7 +16,7 @@ from cfr_ray.method import Encoded, Generation, Mix
 from cfr_ray.settings import Settings
 from cfr_ray.vlm.backbone import Backbone
 from cfr_ray.vlm.encoding import add_features, encode_rows
-from cfr_ray.vlm.kv_cache import BatchCache
+from cfr_ray.vlm.kv_cache import BatchCache, Past, past_of
 from cfr_ray.vlm.lora import Experts
 from cfr_ray.vlm.prompts import Prompter
 from cfr_ray.vlm.sequence import TokenSequence
@@ -36,12 +36,17 @@ class VlmRunner:
 
     @torch.inference_mode()
     def encode(
-        self, samples: Sequence[Sample], *, views: bool = True, answers: bool = False
+        self,
+        samples: Sequence[Sample],
+        *,
+        views: bool = True,
+        answers: bool = False,
+        past: bool = False,
     ) -> list[Encoded]:
         size = self.settings.encode.batch_size
         rows = encode_rows(samples, self.prompter, self.backbone, batch_size=size, answers=answers)
         if views:
-            add_features(rows, self.model, size)
+            add_features(rows, self.model, size, past=past)
         return rows
 
     @torch.inference_mode()
@@ -51,19 +56,21 @@ class VlmRunner:
         for generation in generations:
             sequence = TokenSequence(generation, self.prompter, self.settings.generate.max_tokens)
             groups[generation.mix].append(sequence)
-        caches, last_states = [], []
+        pasts, last_states = [], []
         for mix, group in groups.items():
-            rows = [sequence.generation.row for sequence in group]
-            embeds = self.model.embed([row.tensors for row in rows], self.experts.projector(mix))
-            cache, lengths = DynamicCache(), [row.length for row in rows]
-            with self.experts.applied([mix] * len(rows)):
-                hidden = self.model.hidden(embeds, cache)
-            caches.append((cache, lengths))
-            last_states += [hidden[index, length - 1] for index, length in enumerate(lengths)]
+            rows, reach = [sequence.generation.row for sequence in group], self.experts.reach(mix)
+            if reach and all(row.past for row in rows):
+                states, past = self._read_endings(rows, mix, reach)
+            else:
+                states, past = self._read_prompts(rows, mix)
+            last_states.append(states)
+            pasts += past
         started = [sequence for group in groups.values() for sequence in group]
-        self._extend(started, torch.stack(last_states))
-        self._kv.join(caches)
+        self._extend(started, torch.cat(last_states))
+        self._kv.join(pasts)
         self._sequences += started
+        for generation in generations:
+            generation.row.past = None
 
     @torch.inference_mode()
     def advance(self, generations: Sequence[Generation]) -> None:
@@ -102,6 +109,26 @@ class VlmRunner:
         tolerance = 1e-3 if backbone.dtype == torch.float32 else 5e-2
         if (found - expected).norm() > tolerance * expected.norm():
             raise backbone.unsupported("its parts, run apart, give other logits than the whole")
+
+    def _read_prompts(self, rows: Sequence[Encoded], mix: Mix) -> tuple[Tensor, list[Past]]:
+        """Return each prompt's last hidden state, and its keys and values."""
+        embeds = self.model.embed([row.tensors for row in rows], self.experts.projector(mix))
+        cache, lengths = DynamicCache(), [row.length for row in rows]
+        with self.experts.applied([mix] * len(rows), prompts=lengths):
+            hidden = self.model.hidden(embeds, cache)
+        states = torch.stack([hidden[index, n - 1] for index, n in enumerate(lengths)])
+        return states, [past_of(cache, index, slice(n)) for index, n in enumerate(lengths)]
+
+    def _read_endings(
+        self, rows: Sequence[Encoded], mix: Mix, reach: int
+    ) -> tuple[Tensor, list[Past]]:
+        """The same, taking all but the last `reach` tokens from the routing pass."""
+        kv, device = BatchCache(), self.backbone.device
+        kv.join([[(k[:, :-reach], v[:, :-reach]) for k, v in row.past] for row in rows])
+        embeds = self.model.embed([{"ids": row.tensors["ids"][-reach:]} for row in rows])
+        with self.experts.applied([mix] * len(rows)):
+            hidden = self.model.hidden(embeds, kv.cache, **kv.step(device, reach))
+        return hidden[:, -1], kv.rows()
 
     def _extend(self, sequences: Sequence[TokenSequence], hidden: Tensor) -> None:
         logits = self.model.logits(hidden)

@@ -1,5 +1,6 @@
 """A new PEFT LoRA expert on the frozen language model."""
 
+import json
 import re
 import tempfile
 from collections.abc import Sequence
@@ -12,10 +13,12 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from cfr_ray.method import Files, Lesson
+from cfr_ray.data.sample import Sample
+from cfr_ray.method import Encoded, Files, Lesson
 from cfr_ray.settings import Settings
 from cfr_ray.vlm.backbone import Backbone, Row
-from cfr_ray.vlm.lora import CONFIG_FILE, WEIGHTS_FILE
+from cfr_ray.vlm.encoding import encode_rows
+from cfr_ray.vlm.lora import CONFIG_FILE, CUE_KEY, WEIGHTS_FILE, from_position
 from cfr_ray.vlm.prompts import Prompter
 
 
@@ -25,7 +28,9 @@ class LoraTrainee(nn.Module):
     ) -> None:
         super().__init__()
         self._train = settings.train
-        own_projector = settings.expert.projector and lesson.has_images
+        self._prompter, self._backbone = prompter, backbone
+        self._cue = prompter.cue if settings.expert.scope == "answer" else None
+        own_projector = settings.expert.projector and lesson.has_images and not self._cue
         # Workers hang unless they all run the same modules, with or without an image.
         self._filler = (
             backbone.see([prompter.pixels(Image.new("RGB", (64, 64)))])[0][:1]
@@ -43,12 +48,19 @@ class LoraTrainee(nn.Module):
         if lesson.start is None:
             adapted = peft.get_peft_model(backbone.model, config)
         else:
+            files = lesson.start.read()
+            self._cue = json.loads(files[CONFIG_FILE]).get(CUE_KEY)
             with tempfile.TemporaryDirectory() as folder:
-                for name, data in lesson.start.read().items():
+                for name, data in _activated_by(None, files).items():
                     Path(folder, name).write_bytes(data)
                 adapted = peft.PeftModel.from_pretrained(backbone.model, folder, is_trainable=True)
         # Not a submodule: DeepSpeed would shard and broadcast the idle vision tower.
         self._save = adapted.save_pretrained
+        # PEFT's own activation needs token ids at its door, and ours come in as embeddings.
+        self._acts: Tensor | None = None
+        for name, layer in adapted.named_modules() if self._cue else ():
+            if name.endswith(".lora_A.default"):
+                layer.register_forward_hook(lambda _, __, low: low * self._acts)
         if settings.train.gradient_checkpointing:
             backbone.model.gradient_checkpointing_enable({"use_reentrant": False})
         self.model = backbone.language_model()
@@ -60,12 +72,19 @@ class LoraTrainee(nn.Module):
         if embeds.is_cpu and embeds.dtype == torch.bfloat16:
             # The fused kernel's backward pass is slow here, and pays only for long rows.
             self._attend_with("eager" if embeds.shape[1] <= 256 else self._fused_attention)
+        if self._cue:
+            starts = [len(row["words"]) - len(self._cue) for row in rows]
+            self._acts = from_position(starts, embeds.shape[1], embeds.device)
         hidden = self.model.hidden(embeds)
         learned = pad_sequence([row["learned"][1:] for row in rows], batch_first=True)
         targets = torch.cat([row["ids"][row["learned"]] for row in rows]).to(hidden.device)
         # The head is the widest layer, so it runs only where there is a label.
         logits = self.model.logits(hidden[:, :-1][learned.to(hidden.device)])
         return nn.functional.cross_entropy(logits, targets, reduction="sum")
+
+    def encode(self, samples: Sequence[Sample]) -> list[Encoded]:
+        size = len(samples)
+        return encode_rows(samples, self._prompter, self._backbone, batch_size=size, answers=True)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         trained = {name: p for name, p in self.named_parameters() if p.requires_grad}
@@ -78,12 +97,19 @@ class LoraTrainee(nn.Module):
         with tempfile.TemporaryDirectory() as folder:
             self._save(folder, save_embedding_layers=False)
             names = CONFIG_FILE, WEIGHTS_FILE
-            return {"expert": {name: Path(folder, name).read_bytes() for name in names}}
+            files = {name: Path(folder, name).read_bytes() for name in names}
+        return {"expert": _activated_by(self._cue, files) if self._cue else files}
 
     def _attend_with(self, implementation: str) -> None:
         if implementation != self._attention:
             self.model.decoder.set_attn_implementation(implementation)
             self._attention = implementation
+
+
+def _activated_by(cue: list[int] | None, files: Files) -> Files:
+    """Make it PEFT's activated LoRA, which acts from these tokens on, or else a plain one."""
+    config = json.loads(files[CONFIG_FILE]) | {CUE_KEY: cue, "task_type": cue and "CAUSAL_LM"}
+    return files | {CONFIG_FILE: json.dumps(config, indent=2).encode()}
 
 
 def _pattern(layers: list[str]) -> str:

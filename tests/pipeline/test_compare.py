@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -20,17 +21,19 @@ SETTINGS = {**tiny.TRAINING, "domains.bins.data.description": "which bin"}
 def compared(trained, domains, tmp_path_factory):
     """A comparison that is interrupted before its last training, and the trainings in all."""
     agent = Agent(home=shutil.copytree(trained.home, tmp_path_factory.mktemp("compared") / "home"))
-    data, trainings, train = [domains["bins"], domains["colour"]], [], parts.train_expert
+    data, trainings, train = [domains["bins"], domains["colour"]], [], parts.train_experts
 
-    def recorded(settings, lesson, *rest):
+    def recorded(wave, advance):
+        (one,) = wave
+        settings, lesson = one.settings, one.lesson
         trainings.append((len(lesson.rows), settings.train.max_steps, bool(lesson.start)))
         if len(trainings) == 3:
             raise KeyboardInterrupt
         plain = settings.train.model_copy(update={"deepspeed": False})  # It starts sooner.
-        return train(settings.model_copy(update={"train": plain}), lesson, *rest)
+        return train([replace(one, settings=settings.model_copy(update={"train": plain}))], advance)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(parts, "train_expert", recorded)
+        patch.setattr(parts, "train_experts", recorded)
         with pytest.raises(KeyboardInterrupt):
             agent.compare(data, overrides=SETTINGS, replay_rows=12)
         comparison = agent.compare(data, overrides=SETTINGS, replay_rows=12)

@@ -16,10 +16,10 @@ def test_a_deep_tree_counts_every_row_once(ray_cluster, tmp_path, monkeypatch):
     for number, rows in enumerate(shards):
         cache.save(folder / f"{number}.features", [{"text": row} for row in features[rows]])
     split = EncodedSplit(EncodedRows(folder, np.zeros(90, ENTRY)), shards)
-    moments = load_moments(reduce.reduce_moments(split, np.arange(90), None))["text"]
+    moments = load_moments(reduce.reduce_moments(split, np.arange(90), None)())["text"]
     assert moments.count == 90
     np.testing.assert_allclose(moments.gram, features.T.astype(float) @ features, rtol=1e-12)
 
     cache.save(folder / "3.features", [{"text": features[0]}])
     with pytest.raises(CfrError, match="cover 86 rows, and the domain has 90"):
-        reduce.reduce_moments(split, np.arange(90), None)
+        reduce.reduce_moments(split, np.arange(90), None)()

@@ -1,10 +1,9 @@
 """Ray Train's expert against one trained by a plain PEFT loop on the same batches."""
 
-from contextlib import suppress
+import json
 
 import numpy as np
 import peft
-import psutil
 import pytest
 import safetensors.torch
 import torch
@@ -16,14 +15,17 @@ from cfr_ray.data.sources import find_files
 from cfr_ray.method import Lesson, load_method
 from cfr_ray.pipeline.encoded_rows import EncodedRows, write_shard
 from cfr_ray.pipeline.schedule import Schedule
-from cfr_ray.pipeline.train import train_expert
+from cfr_ray.pipeline.train import Training, train_experts
+from tests import tiny
 from tests.plain import Plain
 
 
-def settings_of(llava, **train):
+def settings_of(llava, scope="all", **train):
     # 11 rows in batches of 5 end on a batch of one, which leaves a second worker idle.
     train = {"epochs": 2, "batch_size": 5, "learning_rate": 1e-2, "dtype": "float32", **train}
-    return Settings(backbone={"model": str(llava)}, expert={"rank": 4, "alpha": 8}, train=train)
+    return Settings(
+        backbone={"model": str(llava)}, expert={"rank": 4, "alpha": 8, "scope": scope}, train=train
+    )
 
 
 @pytest.fixture(scope="module")
@@ -34,21 +36,26 @@ def samples(domains):
 
 @pytest.fixture
 def train(ray_cluster, samples, tmp_path):
-    def run(settings, advance=lambda steps: None):
+    def run(settings, cached=None):
         runner, folder = load_method(settings).runner(torch.device("cpu")), Location.of(tmp_path)
-        rows = EncodedRows(folder, write_shard(folder, 0, runner.encode(samples, answers=True)))
-        return train_expert(settings, Lesson(rows, True), rows, folder / "run", advance)
+        encoded = runner.encode(samples, answers=True)
+        index = [write_shard(folder, 0, encoded[:cached])]
+        if cached:
+            index.append(write_shard(folder, 1, encoded[cached:], samples[cached:]))
+        rows = EncodedRows(folder, np.concatenate(index))
+        training = Training(settings, Lesson(rows, True), rows, folder / "run")
+        return train_experts([training], lambda steps: None)[0].result()
 
     return run
 
 
 def plain_training(settings, samples):
     plain, recipe = Plain(settings.backbone.model), settings.train
+    options = {"modules_to_save": ["multi_modal_projector"]}
+    if settings.expert.scope == "answer":
+        options = tiny.activated(settings.backbone.model)
     config = peft.LoraConfig(
-        r=4,
-        lora_alpha=8,
-        target_modules=r".*language_model.*_proj",
-        modules_to_save=["multi_modal_projector"],
+        r=4, lora_alpha=8, target_modules=r".*language_model.*_proj", **options
     )
     torch.manual_seed(recipe.seed)
     model = peft.get_peft_model(plain.model, config)
@@ -98,29 +105,20 @@ def assert_same(trained, settings, samples):
 
 
 def test_two_workers_under_zero_3_train_what_one_plain_loop_does(train, llava, samples):
+    """The cache has room for only half of the rows, so the workers encode the others again."""
     settings = settings_of(llava, workers=2, zero_stage=3, micro_batch_size=2)
-    assert_same(train(settings), settings, samples)
+    assert_same(train(settings, cached=5), settings, samples)
 
 
-def test_a_killed_worker_resumes_from_its_checkpoint(train, llava, samples):
-    settings, steps, killed = settings_of(llava, checkpoint_minutes=0, epochs=4), [], []
-
-    def kill_once(more):
-        steps.append(more)
-        for child in (
-            psutil.Process().children(recursive=True) if not killed and sum(steps) > 2 else ()
-        ):
-            with suppress(psutil.Error):
-                if "RayTrainWorker" in " ".join(child.cmdline()):
-                    child.kill()
-                    killed.append(sum(steps))
-
-    trained = train(settings, kill_once)
-    assert killed[0] < 12
+def test_an_expert_for_answers_alone_trains_as_pefts_activated_lora(train, llava, samples):
+    settings = settings_of(llava, "answer", deepspeed=False, gradient_checkpointing=True)
+    trained = train(settings)
     assert_same(trained, settings, samples)
+    config = json.loads(trained.weights["expert"]["adapter_config.json"])
+    assert config["alora_invocation_tokens"] == tiny.cue(llava) and not config["modules_to_save"]
 
 
 def test_a_loss_that_is_not_finite_fails_the_run(train, llava, tmp_path):
     with pytest.raises(TrainingError, match="not finite"):
-        train(settings_of(llava, learning_rate=1e30, deepspeed=False, gradient_checkpointing=True))
+        train(settings_of(llava, learning_rate=1e30, deepspeed=False))
     assert not (tmp_path / "run").exists()

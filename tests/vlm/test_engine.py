@@ -99,6 +99,36 @@ def test_other_chat_architectures_work_by_naming_them(kind, options, tmp_path, r
     assert [each.generation.text.strip() for each in requests] == expected
 
 
+@pytest.mark.parametrize("routed", [True, False])
+def test_an_expert_for_answers_alone_has_the_logits_of_an_uncached_run(
+    engine, runner, llava, adapters, tmp_path, routed
+):
+    late = tiny.save_adapter(llava, tmp_path, 5, **tiny.activated(llava))
+    knowledge = knowledge_of({"late": late, "a": adapters["a"]})
+    cases = [("what", []), ("say the word of this sign", [tiny.png()]), ("how many", [tiny.png()])]
+    requests = [request(knowledge, "late", *case, max_tokens=1) for case in cases]
+    for each in () if routed else requests:
+        each.route = Route({"late": 1.0}, {}, 0.0)
+    read, logits = [], []
+    with (
+        runner.model.decoder.norm.register_forward_hook(lambda _, __, x: read.append(x.shape[1])),
+        runner.model.head.register_forward_hook(lambda _, __, out: logits.append(out)),
+    ):
+        engine.run(requests)
+    plain = Plain(llava, late)
+    with torch.no_grad():
+        expected = [plain.model(**plain.inputs(*case), use_cache=False).logits for case in cases]
+    torch.testing.assert_close(logits[0], torch.stack([each[0, -1] for each in expected]))
+    longest = max(each.generation.row.length for each in requests)
+    assert read == ([longest, len(tiny.cue(llava))] if routed else [longest])
+
+    mixed = [request(knowledge, name, *case) for case in cases for name in ("late", "a")]
+    run_staggered(engine, mixed)
+    answers = [plain.answer(*case, max_tokens=12) for case in cases]
+    assert [each.generation.text.strip() for each in mixed[::2]] == answers
+    assert answers != [Plain(llava).answer(*case, max_tokens=12) for case in cases]
+
+
 def test_a_blend_equals_pefts_weighted_sum_of_the_updates(engine, llava, adapters):
     plain = Plain(llava)
     plain.model = peft.PeftModel.from_pretrained(plain.model, adapters["b"], "b")

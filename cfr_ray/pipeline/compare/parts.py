@@ -11,15 +11,15 @@ from cfr_ray.data.image_files import read_image
 from cfr_ray.data.location import Location
 from cfr_ray.data.rows import Rows
 from cfr_ray.evaluation.record import Record
-from cfr_ray.method import Files, Lesson, Weights
+from cfr_ray.method import Files, Lesson, Method, Weights
 from cfr_ray.pipeline import cache
 from cfr_ray.pipeline.answering import TestSet
-from cfr_ray.pipeline.encode import EncodedSplit, encode
+from cfr_ray.pipeline.encode import EncodedSplit, Encoder
 from cfr_ray.pipeline.encoded_rows import EncodedRows, JoinedRows
 from cfr_ray.pipeline.preflight import CheckedDomain
 from cfr_ray.pipeline.reduce import reduce_moments
 from cfr_ray.pipeline.schedule import Schedule
-from cfr_ray.pipeline.train import finished, train_expert
+from cfr_ray.pipeline.train import Training, finished, train_experts
 from cfr_ray.progress import Progress
 from cfr_ray.registry.artifacts import checksum
 from cfr_ray.registry.manifest import Domain, Release
@@ -42,6 +42,7 @@ def size_of(files: Files) -> int:
 @dataclass
 class Parts:
     settings: Settings
+    method: Method
     domains: Sequence[CheckedDomain]
     release: Release | None
     """A domain that it learned from the same rows and settings is taken from it."""
@@ -54,7 +55,7 @@ class Parts:
             return self.release.artifacts.read(known.moments, f"the moments of {known.name}")
         return cache.once(
             self.folder / f"{domain.name}.moments",
-            lambda: reduce_moments(self._encoded[domain.name][0], domain.train.subjects, None),
+            lambda: reduce_moments(self._encoded[domain.name][0], domain.train.subjects, None)(),
         )
 
     def test_set(self, domain: CheckedDomain) -> TestSet:
@@ -119,7 +120,8 @@ class Parts:
             sees = any(domain.train.has_images for domain in budget)
             lesson = Lesson(joined, sees, start=start.weights if start else None)
             with self.progress.stage(f"{title}: training", steps) as advance:
-                trained = train_expert(settings, lesson, joined, folder, advance)
+                (done,) = train_experts([Training(settings, lesson, joined, folder)], advance)
+                trained = done.result()
         files, earlier = trained.weights["expert"], start.seconds if start else 0
         weights = Weights(checksum(files), partial(_read_expert, folder))
         return Expert(weights, trained.seconds + earlier, size_of(files))
@@ -136,8 +138,8 @@ class Parts:
     def _encoded(self) -> dict[str, list[EncodedSplit]]:
         """Each domain's training and test rows, encoded once for every method."""
         splits = [pair for d in self.domains for pair in ((d.train, True), (d.test, False))]
-        with self.progress.stage("Encoding", sum(len(rows) for rows, _ in splits)) as advance:
-            encoded = encode(self.settings, splits, self.scratch, advance, verify=True)
+        encoder = Encoder(self.settings, self.method, self.scratch, self.progress)
+        encoded = encoder.encode("Encoding", splits, verify=True)
         return {domain.name: encoded[2 * i : 2 * i + 2] for i, domain in enumerate(self.domains)}
 
 

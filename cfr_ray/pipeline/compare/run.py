@@ -7,7 +7,7 @@ from statistics import fmean
 
 import numpy as np
 
-from cfr_ray.cluster import Workers, ray_session
+from cfr_ray.cluster import ray_session
 from cfr_ray.configuration import Choices
 from cfr_ray.engine import Knowledge
 from cfr_ray.errors import InputError
@@ -18,7 +18,8 @@ from cfr_ray.pipeline.answering import TestSet, answer_lacking
 from cfr_ray.pipeline.compare.contenders import Contender, Contenders
 from cfr_ray.pipeline.compare.parts import Parts
 from cfr_ray.pipeline.compare.prompted import MAX_EXPERTS
-from cfr_ray.pipeline.learn import Learner
+from cfr_ray.pipeline.learner import Learner
+from cfr_ray.pipeline.locks import changing, exclusive
 from cfr_ray.pipeline.preflight import CheckedDomain, Options, locate
 from cfr_ray.progress import Progress
 from cfr_ray.registry.comparisons import find_comparison, log_comparison
@@ -26,6 +27,7 @@ from cfr_ray.registry.scoring import outcomes, scorer_of
 from cfr_ray.registry.store import Registry
 from cfr_ray.results import Comparison, MethodResult
 from cfr_ray.routing.router import Route, Router
+from cfr_ray.workers import Workers
 
 Stages = list[dict[str, list[Route]]]
 
@@ -53,16 +55,18 @@ def compare(
     recipe = settings.backbone, settings.router, settings.generate.max_tokens, replay_rows
     key = hashlib.sha256(repr((same, recipe)).encode()).hexdigest()[:16]
 
-    with registry.home.lock(f"compare-{registry.agent}"):
+    with exclusive(registry.home, f"compare-{registry.agent}"):
         if done := find_comparison(registry, key):
             return done
         folder = learner.cache.comparison(key)
         with ray_session(), learner.cache.scratch() as scratch:
-            Workers.plan(settings, settings.train.workers, "train.workers")
-            parts = Parts(settings, domains, learner.start, folder, scratch, progress)
+            Workers.for_training(settings)
+            parts = Parts(
+                settings, learner.method, domains, learner.start, folder, scratch, progress
+            )
             methods = _run(parts, descriptions, scorers, replay_rows)
         comparison = Comparison(domains=list(located), methods=methods)
-        with registry.lock():
+        with changing(registry):
             log_comparison(registry, key, comparison, settings)
         folder.delete_folder()
     return comparison
