@@ -4,7 +4,7 @@ PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 TORCH := $(shell grep '^torch==' constraints.txt)
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo gpu)
 
-.PHONY: install demo test lint
+.PHONY: install demo test test-cluster lint
 
 install: .venv/installed
 
@@ -12,7 +12,10 @@ demo: install
 	$(BIN)/cfr demo
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not cluster"
+
+test-cluster: install
+	$(BIN)/pytest -m cluster
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,0 +1,62 @@
+# ray up cluster.yaml      A CPU head and autoscaled GPU workers on AWS. See docs/cluster.md.
+# Replace each value that starts with YOUR.
+cluster_name: cfr-ray
+auth_mode: token
+max_workers: 8
+idle_timeout_minutes: 10
+
+provider:
+  type: aws
+  region: us-west-2
+  use_internal_ips: true  # Run `ray up` inside the network, or through a VPN.
+  cache_stopped_nodes: false
+
+auth:
+  ssh_user: ubuntu
+
+docker:
+  image: YOUR_IMAGE  # Built from the Dockerfile.
+  container_name: cfr-ray
+  run_options: ["--ulimit nofile=65536:65536"]
+
+head_node_type: head
+available_node_types:
+  head:
+    resources: {CPU: 0}
+    node_config:
+      InstanceType: m6i.2xlarge
+      IamInstanceProfile: {Name: YOUR_HEAD_PROFILE}
+      <<: &every_node
+        # Without a group of your own, Ray makes one that opens SSH to the world.
+        SecurityGroupIds: [YOUR_SECURITY_GROUP]
+        SubnetIds: [YOUR_SUBNET]
+        BlockDeviceMappings:
+          - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 300, Encrypted: true}}
+  gpu:
+    min_workers: 0
+    max_workers: 8
+    resources: {CPU: 8, GPU: 1}
+    node_config:
+      InstanceType: g6e.2xlarge  # One L40S, with 48 GB.
+      IamInstanceProfile: {Name: YOUR_WORKER_PROFILE}
+      <<: *every_node
+
+file_mounts:
+  ~/cluster.env: ./cluster.env
+
+# The image has everything. Ray's defaults would install packages.
+setup_commands: []
+head_setup_commands: []
+
+# CFR_MAX_GPUS is how many GPUs the autoscaler may start. Keep it in step with max_workers.
+head_start_ray_commands:
+  - ray stop
+  - >-
+    set -a; . ~/cluster.env; CFR_MAX_GPUS=8; set +a;
+    ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
+    --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - >-
+    set -a; . ~/cluster.env; CFR_MAX_GPUS=8; set +a;
+    ray start --address=$RAY_HEAD_IP:6379
