@@ -4,25 +4,12 @@ python benchmarks/checking.py
 """
 
 import json
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
+from watching import CFR, watch
+
 PARSE = "import json, sys\nfor line in open(sys.argv[1]): json.loads(line)"
-
-
-def run(*arguments: object) -> tuple[float, int]:
-    """Return the seconds and the peak MiB of a Python process."""
-    began = time.perf_counter()
-    command = [sys.executable, *map(str, arguments)]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"{command} failed.")
-    return time.perf_counter() - began, usage.ru_maxrss >> (20 if sys.platform == "darwin" else 10)
 
 
 def main() -> None:
@@ -36,10 +23,10 @@ def main() -> None:
                         "answer": n % 97,
                     }
                     out.write(json.dumps(row) + "\n")
-            seconds, peak = run("-m", "cfr_ray", "check", file, "--home", Path(folder, "home"))
-            times.append(seconds)
-            parsing, _ = run("-c", PARSE, file)
-            print(f"{rows:,} rows: {seconds:.1f} s, {peak} MiB; parsing alone {parsing:.1f} s")
+            ours = watch(*CFR, "check", file, "--home", Path(folder, "home"))
+            times.append(ours.seconds)
+            print(f"{rows:,} rows: {ours.seconds:.1f} s, {ours.peak_mib['driver']} MiB", end="; ")
+            print(f"parsing alone {watch('-c', PARSE, file).seconds:.1f} s")
         print(f"Ten times the rows take {times[1] / times[0]:.1f}× the time.")
 
 

@@ -1,8 +1,14 @@
 """A learned agent, opened for measuring."""
 
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
+import numpy as np
+
+from cfr_ray import Agent
 from cfr_ray.data.checking import Checker
 from cfr_ray.data.location import Location
 from cfr_ray.data.rows import Rows
@@ -20,13 +26,29 @@ def in_order(rows: Rows) -> list[Sample]:
     return [sample for _, sample in sorted(row for shard in rows.shards() for row in shard)]
 
 
+def write_rows(samples: Sequence[Sample], file: Path) -> Path:
+    """As JSON Lines that both cfr-ray and the baseline read. Each row has one image."""
+    file.parent.mkdir(exist_ok=True)
+    with file.open("w") as out:
+        for sample in samples:
+            image = file.with_name(f"{sample.images[0].digest.hex()}.jpg")
+            image.write_bytes(sample.images[0].data)
+            row = {"question": sample.question, "answer": sample.answers[0], "image": str(image)}
+            out.write(json.dumps(row) + "\n")
+    return file
+
+
 @dataclass
 class Learned:
     home: str
 
     @cached_property
+    def registry(self) -> Registry:
+        return Registry(Home.find(self.home), "default")
+
+    @cached_property
     def release(self) -> Release:
-        return Registry(Home.find(self.home), "default").release("challenger")
+        return self.registry.release("challenger")
 
     @cached_property
     def moments(self) -> dict[str, DomainMoments]:
@@ -52,3 +74,9 @@ class Learned:
         return Router.solve(
             readers, self.release.manifest.settings.router.model_copy(update=settings)
         )
+
+    def export(self, folder: Path) -> Path:
+        """The experts, and the paper's router, as the baseline loads them."""
+        Agent(home=self.home).export(folder, release="challenger")
+        np.save(folder / "ridge.npy", self.router(kind="ridge").arrays["weights"])
+        return folder

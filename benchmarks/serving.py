@@ -2,7 +2,7 @@
 
     python benchmarks/serving.py --home HOME
 
-Both sides route each request and then generate 32 tokens, in float32 and on the same threads.
+Both sides route each request and then generate 32 tokens, with the same dtype and threads.
 """
 
 import argparse
@@ -12,13 +12,12 @@ import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
+from pathlib import Path
 
 import numpy as np
 import openai
-import peft
-import torch
-import transformers
 from learned import Learned, in_order
+from plain import Plain
 
 from cfr_ray import Agent
 from cfr_ray.data.sample import Sample
@@ -36,39 +35,14 @@ def distinct_images(agent: Learned) -> list[Sample]:
 
 
 def plain_latencies(agent: Learned, samples: list[Sample]) -> list[float]:
-    name, size = agent.release.manifest.settings.backbone.model, {"longest_edge": 256}
-    processor = transformers.AutoProcessor.from_pretrained(
-        name, do_image_splitting=False, size=size, max_image_size=size, image_seq_len=16
-    )
-    model = transformers.AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
-    router = agent.router(kind="ridge")
     with tempfile.TemporaryDirectory() as folder:
-        Agent(home=agent.home).export(folder, release="challenger")
-        first, *others = router.names
-        model = peft.PeftModel.from_pretrained(model, f"{folder}/experts/{first}", first)
-        for other in others:
-            model.load_adapter(f"{folder}/experts/{other}", other)
-    model.eval()
+        plain = Plain.of_export(agent.export(Path(folder)))
     latencies = []
     for sample in samples:
         began = time.perf_counter()
-        content = [
-            {"type": "image", "image": sample.images[0].load()},
-            {"type": "text", "text": sample.question},
-        ]
-        inputs = processor.apply_chat_template(
-            [{"role": "user", "content": content}],
-            add_generation_prompt=True,
-            tokenize=True,
-            return_dict=True,
-            return_tensors="pt",
-        )
-        with torch.no_grad(), model.disable_adapter():
-            states = model(**inputs, output_hidden_states=True, logits_to_keep=1).hidden_states
-        model.set_adapter(
-            router.names[(states[-1][0].mean(0).numpy() @ router.arrays["weights"]).argmax()]
-        )
-        model.generate(**inputs, do_sample=False, min_new_tokens=TOKENS, max_new_tokens=TOKENS)
+        inputs = plain.inputs([{"question": sample.question, "image": sample.images[0].load()}])
+        (expert,) = plain.route(inputs)
+        plain.generate(inputs, expert, min_new_tokens=TOKENS, max_new_tokens=TOKENS)
         latencies.append(time.perf_counter() - began)
     return latencies
 

@@ -2,9 +2,10 @@
 
 import os as _os
 
-# These libraries read their switches when they are imported, and report home by default.
+# By default, these libraries report home or draw their own bars. Some read this on import.
 for _name, _value in {
     "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "DISABLE_SAFETENSORS_CONVERSION": "1",
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -14,33 +15,32 @@ for _name, _value in {
 from importlib import import_module as _import_module  # noqa: E402
 from typing import TYPE_CHECKING as _TYPE_CHECKING  # noqa: E402
 
-from cfr_ray.errors import (  # noqa: E402
-    CfrError,
-    DataError,
-    InputError,
-    NotFoundError,
-    SettingsError,
-    StorageError,
-    TrainingError,
-)
-from cfr_ray.results import (  # noqa: E402
-    Answer,
-    Check,
-    Collected,
-    Comparison,
-    Evaluation,
-    Exported,
-    Forgotten,
-    Predictions,
-    Released,
-    Releases,
-    Report,
-    Status,
-)
-from cfr_ray.settings import Settings  # noqa: E402
-
 if _TYPE_CHECKING:
     from cfr_ray.agent import Agent
+    from cfr_ray.errors import (
+        CfrError,
+        DataError,
+        InputError,
+        NotFoundError,
+        SettingsError,
+        StorageError,
+        TrainingError,
+    )
+    from cfr_ray.results import (
+        Answer,
+        Check,
+        Collected,
+        Comparison,
+        Evaluation,
+        Exported,
+        Forgotten,
+        Predictions,
+        Released,
+        Releases,
+        Report,
+        Status,
+    )
+    from cfr_ray.settings import Settings
 
 __all__ = [
     "Agent",
@@ -68,7 +68,13 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """Load the agent on first use, so that a worker imports only its own stage."""
-    if name == "Agent":
-        return _import_module("cfr_ray.agent").Agent
-    raise AttributeError(f"module 'cfr_ray' has no attribute {name!r}")
+    """Load each name on first use, so that a worker imports only its own stage."""
+    if name not in __all__:
+        raise AttributeError(f"module 'cfr_ray' has no attribute {name!r}")
+    kind = "errors" if name.endswith("Error") else "results"
+    module = {"Agent": "agent", "Settings": "settings"}.get(name, kind)
+    return getattr(_import_module(f"cfr_ray.{module}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

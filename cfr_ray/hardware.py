@@ -1,13 +1,17 @@
 """Choices that depend on the processor at hand."""
 
+from __future__ import annotations
+
 import platform
 from collections.abc import Iterable
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
-from cfr_ray.settings import DType
+if TYPE_CHECKING:
+    from cfr_ray.settings import DType
 
 
 def local_device() -> torch.device:

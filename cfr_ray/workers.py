@@ -3,12 +3,16 @@
 import math
 import os
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import ray
 
 from cfr_ray.cluster import cores, is_private, is_remote, ray_session
 from cfr_ray.errors import SettingsError
 from cfr_ray.settings import Settings
+
+if TYPE_CHECKING:
+    import torch
 
 _CPUS_PER_WORKER = 8
 
@@ -68,6 +72,13 @@ class Workers:
     def threads(self) -> int:
         """Call this on the worker, whose machine may be another."""
         return max(1, min(4 if self.gpus else self.cpus, cores() // self.per_node))
+
+    def take_device(self) -> "torch.device":
+        """For an encoder or a replica: set its threads, and return where its model goes."""
+        import torch
+
+        torch.set_num_threads(self.threads())
+        return torch.device("cuda" if self.gpus else "cpu")
 
 
 def _gpus_each(settings: Settings) -> float:

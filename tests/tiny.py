@@ -9,6 +9,7 @@ from PIL import Image
 
 WORDS = "what colour shape is this the a of which bin sign how many say word red green blue yes no"
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220)}
+LAYERS = ("q_proj", "v_proj", "down_proj")
 LASTING = {"expert.rank": 4, "expert.alpha": 8, "generate.max_tokens": 6, "router.reject_rate": 0}
 TRAINING = {
     "train.epochs": 8,
@@ -199,7 +200,7 @@ def activated(model_folder):
     return {"alora_invocation_tokens": cue(model_folder), "task_type": "CAUSAL_LM"}
 
 
-def save_adapter(model_folder, folder, seed, *, projector=False, rank=4, **options):
+def save_adapter(model_folder, folder, seed, *, projector=False, rank=4, layers=LAYERS, **options):
     """A LoRA adapter with random updates, written by PEFT alone."""
     import peft
     import torch
@@ -211,7 +212,7 @@ def save_adapter(model_folder, folder, seed, *, projector=False, rank=4, **optio
         r=rank,
         lora_alpha=2 * rank,
         init_lora_weights=False,
-        target_modules=r"(?!.*vision).*\.(q_proj|v_proj|down_proj)",
+        target_modules=rf"(?!.*vision).*\.({'|'.join(layers)})",
         modules_to_save=["multi_modal_projector"] if projector else None,
         **options,
     )

@@ -32,10 +32,7 @@ class EncoderActor:
     @cached_property
     def _engine(self) -> Engine:
         collect_garbage_rarely()
-        import torch
-
-        torch.set_num_threads(self._workers.threads())
-        device = torch.device("cuda" if self._workers.gpus else "cpu")
+        device = self._workers.take_device()
         return Engine(load_method(self._settings).runner(device), self._settings.generate)
 
     def __call__(self, row: dict[str, Any]) -> dict[str, Any]:

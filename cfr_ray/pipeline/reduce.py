@@ -20,6 +20,7 @@ from cfr_ray.routing.familiarity import distance_quantiles
 from cfr_ray.routing.moments import (
     DomainMoments,
     Moments,
+    PackedMoments,
     add_moments,
     dump_moments,
     load_moments,
@@ -44,8 +45,8 @@ def _sum(*parts: DomainMoments) -> DomainMoments:
     return add_moments(parts)
 
 
-def _read(moments: Weights) -> DomainMoments:
-    return load_moments(moments.read())
+def _read(moments: Weights) -> PackedMoments:
+    return PackedMoments(moments.read())
 
 
 @ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=3)
@@ -65,7 +66,7 @@ class RouterActor:
         counted = max(view.count for view in moments.values())
         if counted != rows:
             raise CfrError(f"The moments cover {counted} rows, and the domain has {rows}.")
-        old = _read(earlier) if earlier else {}
+        old = load_moments(earlier.read()) if earlier else {}
         moments = add_moments([old, moments])
         features = read_features(sample)
         with threadpool_limits(1):

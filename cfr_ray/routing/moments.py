@@ -1,6 +1,6 @@
 """All that is kept of a domain's training rows: a count, a sum and a Gram matrix per view."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -82,15 +82,29 @@ def dump_moments(domain: DomainMoments) -> dict[str, bytes]:
 
 
 def load_moments(files: Mapping[str, bytes]) -> DomainMoments:
-    arrays = safetensors.numpy.load(files[MOMENTS_FILE])
-    domain = {}
-    for view in sorted({key.partition(".")[0] for key in arrays}):
-        total = arrays[f"{view}.total"]
+    return dict(PackedMoments(files))
+
+
+class PackedMoments(Mapping[str, Moments]):
+    """A domain's stored moments, of which a view is unpacked each time that it is asked for."""
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        self._arrays = safetensors.numpy.load(files[MOMENTS_FILE])
+        self._views = sorted({key.partition(".")[0] for key in self._arrays})
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._views)
+
+    def __len__(self) -> int:
+        return len(self._views)
+
+    def __getitem__(self, view: str) -> Moments:
+        count, total, packed, quantiles = (
+            self._arrays[f"{view}.{part}"] for part in ("count", "total", "gram", "quantiles")
+        )
         gram, upper = np.empty((len(total), len(total))), _upper(len(total))
-        gram[upper] = gram.T[upper] = arrays[f"{view}.gram"]
-        count = int(arrays[f"{view}.count"][0])
-        domain[view] = Moments(count, total, gram, arrays[f"{view}.quantiles"])
-    return domain
+        gram[upper] = gram.T[upper] = packed
+        return Moments(int(count[0]), total, gram, quantiles)
 
 
 def _upper(width: int) -> np.ndarray:

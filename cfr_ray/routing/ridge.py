@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 import numpy as np
-import scipy.linalg
 
 from cfr_ray.routing.moments import Moments
 
@@ -22,10 +21,15 @@ def solve_ridge(domains: Iterable[Moments], ridge: float, *, gpu: bool = False) 
 
 
 def cholesky_solve(matrix: np.ndarray, right: np.ndarray, *, gpu: bool) -> np.ndarray:
-    """Solve in float64: a Gram matrix squares the features' condition number."""
+    """Solve in float64: a Gram matrix squares the features' condition number.
+
+    Each device imports only its own library, which takes longer than most solves.
+    """
     if not gpu:
+        import scipy.linalg
+
         return np.asarray(scipy.linalg.cho_solve(scipy.linalg.cho_factor(matrix), right))
-    import torch  # Seconds to import, which a CPU has no need to spend.
+    import torch
 
     factor = torch.linalg.cholesky(torch.from_numpy(matrix).cuda())
     return torch.cholesky_solve(torch.from_numpy(right).cuda(), factor).cpu().numpy()

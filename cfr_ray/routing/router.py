@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 from cfr_ray.errors import SettingsError
 from cfr_ray.routing.familiarity import familiarities, solve_familiarity
 from cfr_ray.routing.gaussian import Arrays, gaussian_costs, solve_gaussians
-from cfr_ray.routing.moments import DomainMoments, Features, Moments, present
+from cfr_ray.routing.moments import Features, Moments, present
 from cfr_ray.routing.ridge import solve_ridge
 from cfr_ray.settings import RouterSettings
 
@@ -55,7 +55,7 @@ class Router:
     @classmethod
     def solve(
         cls,
-        domains: Mapping[str, Callable[[], DomainMoments]],
+        domains: Mapping[str, Callable[[], Mapping[str, Moments]]],
         settings: RouterSettings,
         *,
         gpu: bool = False,

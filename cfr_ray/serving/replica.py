@@ -8,6 +8,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import AsyncIterator
+from concurrent.futures import Future
 
 from cfr_ray.engine import Engine, Request
 from cfr_ray.errors import InputError, NotFoundError
@@ -31,22 +32,22 @@ class Replica:
     ) -> None:
         collect_garbage_rarely()
         listen_on_the_nodes_address_only()
-        import torch
-
         # MLflow would retry for four minutes before an outage showed.
         os.environ.update(MLFLOW_HTTP_REQUEST_MAX_RETRIES="1", MLFLOW_HTTP_REQUEST_TIMEOUT="20")
-        torch.set_num_threads(workers.threads())
         self._settings = first.manifest.settings
         self._follower = Follower(open_reader(home, agent), reference, first)
         self._method = load_method(self._settings)
-        runner = self._method.runner(torch.device("cuda" if workers.gpus else "cpu"))
-        self._engine = Engine(runner, self._settings.generate)
         self._listeners: dict[Request, _Listener] = {}
         self._batch_sizes: Counter[int] = Counter()
         self._work = threading.Event()
-        self._threads = [threading.Thread(target=f, daemon=True) for f in (self._run, self._follow)]
+        loaded: Future[Engine] = Future()
+        self._threads = [
+            threading.Thread(target=self._run, args=(workers, loaded), daemon=True),
+            threading.Thread(target=self._follow, daemon=True),
+        ]
         for thread in self._threads:
             thread.start()
+        self._engine = loaded.result()
 
     async def answer(self, question: Question) -> AsyncIterator[Update | ApiError]:
         """Yield the text as it grows, or all at once if it is not streamed."""
@@ -106,14 +107,22 @@ class Replica:
         for picture in question.sample.images:
             picture.load()
 
-    def _run(self) -> None:
+    def _run(self, workers: Workers, loaded: Future[Engine]) -> None:
+        """Loading happens here too. Were torch used on two threads, OpenMP would have more helpers
+        than there are cores, and put them to sleep between operations."""
+        try:
+            engine = Engine(self._method.runner(workers.take_device()), self._settings.generate)
+        except BaseException as error:
+            loaded.set_exception(error)
+            return
+        loaded.set_result(engine)
         while True:
             self._work.clear()
-            if not self._engine.busy:
+            if not engine.busy:
                 self._work.wait()
-            moved = self._engine.step()
-            if self._engine.running:
-                self._batch_sizes[len(self._engine.running)] += 1
+            moved = engine.step()
+            if engine.running:
+                self._batch_sizes[len(engine.running)] += 1
             for request in moved:
                 if listener := self._listeners.get(request):
                     listener.tell(request.done)

@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 
 from cfr_ray.errors import InputError
 from cfr_ray.method import Files
-from cfr_ray.vlm.backbone import PROJECTORS, model_class
+from cfr_ray.vlm.backbone import PROJECTORS
 from cfr_ray.vlm.lora import CONFIG_FILE, CUE_KEY, PREFIX, WEIGHTS_FILE
 from cfr_ray.vlm.prompts import Prompter
 
@@ -62,7 +62,7 @@ def check_adapter(files: Files, prompter: Prompter) -> None:
 
 def _shapes(prompter: Prompter, rank: int) -> dict[str, tuple[int, ...]]:
     with torch.device("meta"):
-        model = model_class(prompter).from_config(prompter.config)
+        model = prompter.model_class.from_config(prompter.config)
     decoder = set(model.get_decoder().modules())
     shapes: dict[str, tuple[int, ...]] = {}
     for name, module in model.named_modules():

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -11,8 +12,6 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from cfr_ray.errors import SettingsError
-from cfr_ray.hub import pretrained
-from cfr_ray.vlm.prompts import Pixels, Prompter
 
 PROJECTORS = ("multi_modal_projector", "connector")
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention"}
@@ -22,10 +21,11 @@ Row = Mapping[str, Tensor]
 """`ids`, and the vision tower's output for each image as `image0`, `image1`, …"""
 
 
-def model_class(prompter: Prompter) -> Any:
-    if prompter.sees:
-        return transformers.AutoModelForImageTextToText
-    return transformers.AutoModelForCausalLM
+@dataclass(frozen=True)
+class Pixels:
+    ids: list[int]
+    """The tokens that stand for the image in a prompt."""
+    inputs: dict[str, Tensor]
 
 
 def images_of(row: Row) -> list[Tensor]:
@@ -111,16 +111,15 @@ class LanguageModel(nn.Module):
 
 
 class Backbone:
-    def __init__(self, prompter: Prompter, device: torch.device, dtype: torch.dtype) -> None:
-        self.name, self.device, self.dtype = prompter.settings.model, device, dtype
-        self.model = pretrained(model_class(prompter), prompter.settings, dtype=dtype)
-        self.model.requires_grad_(False).eval().to(device)
+    def __init__(self, name: str, model: Any) -> None:
+        self.name, self.device, self.dtype = name, model.device, model.dtype
+        self.model = model.requires_grad_(False).eval()
         layer_types = getattr(self.model.config.get_text_config(), "layer_types", None) or ()
         if others := set(layer_types) - _ATTENTION_LAYERS:
             raise self.unsupported(f"it has {', '.join(sorted(others))} layers")
         self._names = {module: name for name, module in self.model.named_modules()}
         self.projector_name: str | None = None
-        if prompter.sees:
+        if hasattr(model.config, "vision_config"):
             found = [n for n in self._names.values() if n.rpartition(".")[2] in PROJECTORS]
             if len(found) != 1:
                 raise self.unsupported("it has no separate projector")

@@ -1,18 +1,23 @@
 """Samples to encoded rows, and rows to the features that the router reads."""
 
+from __future__ import annotations
+
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 from transformers import DynamicCache
 
-from cfr_ray.data.sample import Sample
 from cfr_ray.method import Encoded
 from cfr_ray.vlm.backbone import Backbone, LanguageModel, images_of
 from cfr_ray.vlm.kv_cache import past_of
-from cfr_ray.vlm.prompts import Prompter
+
+if TYPE_CHECKING:
+    from cfr_ray.data.sample import Sample
+    from cfr_ray.vlm.prompts import Prompter
 
 # Early layers hold the words and later ones the meaning. Stored moments depend on this list.
 _DEPTHS = (0, 0.07, 0.13, 0.27, 0.4, 0.53, 0.67, 0.83, 1)

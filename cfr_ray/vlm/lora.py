@@ -31,10 +31,14 @@ def from_position(starts: Sequence[int], width: int, device: torch.device) -> Te
     return (torch.arange(width) >= torch.tensor(starts)[:, None]).to(device)[..., None]
 
 
+Updates = dict[str, tuple[Tensor, Tensor]]
+"""Per layer, Aᵀ [in, rank] and the scaled Bᵀ [rank, out]."""
+
+
 @dataclass(frozen=True)
 class Adapter:
-    updates: dict[str, tuple[Tensor, Tensor]]
-    """Per layer, Aᵀ [in, rank] and the scaled Bᵀ [rank, out]."""
+    updates: Updates
+    rank: int
     projector: nn.Module | None
     reach: int | None
     """On how many of a prompt's last tokens it acts. None is on all."""
@@ -46,7 +50,9 @@ class Experts:
     def __init__(self, backbone: Backbone, capacity: int) -> None:
         self._backbone = backbone
         self._layers = backbone.linear_layers()
-        self._active: list[tuple[Adapter, Tensor | None]] = []
+        self._active: list[tuple[Updates, Tensor | None]] = []
+        self._stacked: dict[Weights, int] = {}
+        self._stack: Updates = {}
         self.load = lru_cache(capacity)(self._read)
         for name, layer in self._layers.items():
             layer.forward = partial(self._forward, name, layer.forward)  # type: ignore[method-assign]
@@ -58,11 +64,14 @@ class Experts:
         for row, mix in enumerate(mixes):
             for expert, share in mix:
                 shares.setdefault(expert, [0.0] * len(mixes))[row] = share
-        adapters = [self.load(expert) for expert in shares]
-        self._active = [
-            (adapter, self._column(rows, adapter.reach, prompts))
-            for adapter, rows in zip(adapters, shares.values(), strict=True)
-        ]
+        if len(shares) > 1 and not prompts:
+            self._active = [self._side_by_side(shares, len(mixes))]
+        else:
+            adapters = [self.load(expert) for expert in shares]
+            self._active = [
+                (adapter.updates, self._column(rows, adapter.reach, prompts))
+                for adapter, rows in zip(adapters, shares.values(), strict=True)
+            ]
         try:
             yield
         finally:
@@ -77,6 +86,22 @@ class Experts:
         reaches = [self.load(expert).reach or 0 for expert, _ in mix]
         return max(reaches, default=1) if all(reaches) else None
 
+    def _side_by_side(
+        self, shares: dict[Weights, list[float]], rows: int
+    ) -> tuple[Updates, Tensor]:
+        """Several experts as one of their summed rank, since a short pass pays for each product.
+
+        Joining them takes a copy, which is kept while it has all of them and few others.
+        """
+        if not shares.keys() <= self._stacked.keys() or len(self._stacked) > 2 * len(shares):
+            self._stacked, self._stack = {}, {}  # The old copy goes before the new one comes.
+            adapters = {expert: self.load(expert) for expert in shares}
+            self._stack = _joined(list(adapters.values()))
+            self._stacked = {expert: adapter.rank for expert, adapter in adapters.items()}
+        table = torch.tensor([shares.get(expert, [0.0] * rows) for expert in self._stacked])
+        columns = table.repeat_interleave(torch.tensor([*self._stacked.values()]), 0).T[:, None]
+        return self._stack, columns.to(self._backbone.device, self._backbone.dtype).contiguous()
+
     def _column(
         self, shares: list[float], reach: int | None, prompts: Sequence[int]
     ) -> Tensor | None:
@@ -88,8 +113,8 @@ class Experts:
 
     def _forward(self, name: str, frozen: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         out = frozen(x)
-        for adapter, shares in self._active:
-            if update := adapter.updates.get(name):
+        for updates, shares in self._active:
+            if update := updates.get(name):
                 low = x @ update[0]
                 if shares is not None:
                     low *= shares
@@ -118,4 +143,17 @@ class Experts:
         if own:
             projector = copy.deepcopy(backbone.model.get_submodule(backbone.projector_name))
             projector.load_state_dict(own)
-        return Adapter(updates, projector, len(config.get(CUE_KEY) or ()) or None)
+        return Adapter(updates, rank, projector, len(config.get(CUE_KEY) or ()) or None)
+
+
+def _joined(adapters: Sequence[Adapter]) -> Updates:
+    """An adapter that leaves a layer alone gets zeros there."""
+    joined = {}
+    for name, (down, up) in {k: v for each in adapters for k, v in each.updates.items()}.items():
+        pairs = [
+            each.updates.get(name)
+            or (down.new_zeros(len(down), each.rank), up.new_zeros(each.rank, up.shape[1]))
+            for each in adapters
+        ]
+        joined[name] = torch.cat([a for a, _ in pairs], 1), torch.cat([b for _, b in pairs])
+    return joined

@@ -4,6 +4,7 @@ import torch
 
 from cfr_ray.data.sample import Sample
 from cfr_ray.hardware import inference_bytes, inference_dtype
+from cfr_ray.hub import pretrained
 from cfr_ray.method import Files, Lesson, Runner, Trainee
 from cfr_ray.settings import Settings
 from cfr_ray.vlm.adapter_check import check_adapter
@@ -35,10 +36,13 @@ class CfRouter:
 
     def runner(self, device: torch.device) -> Runner:
         dtype = inference_dtype(self._settings.backbone.dtype, device)
-        return VlmRunner(self._settings, self._prompter, Backbone(self._prompter, device, dtype))
+        return VlmRunner(self._settings, self._prompter, self._backbone(device, dtype))
 
     def trainee(self, lesson: Lesson, device: torch.device, dtype: torch.dtype) -> Trainee:
         from cfr_ray.vlm.trainee import LoraTrainee  # Only training pays for importing PEFT.
 
-        backbone = Backbone(self._prompter, device, dtype)
-        return LoraTrainee(self._settings, lesson, self._prompter, backbone)
+        return LoraTrainee(self._settings, lesson, self._prompter, self._backbone(device, dtype))
+
+    def _backbone(self, device: torch.device, dtype: torch.dtype) -> Backbone:
+        model = pretrained(self._prompter.model_class, self._settings.backbone, dtype=dtype)
+        return Backbone(self._settings.backbone.model, model.to(device))

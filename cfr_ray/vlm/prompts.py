@@ -1,5 +1,6 @@
 """Samples to token ids and pixel tensors. Loads no weights."""
 
+import io
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,10 +13,12 @@ import torch
 import transformers
 from PIL import Image
 
+from cfr_ray.data.images import Picture
 from cfr_ray.data.sample import Sample, Turn
 from cfr_ray.errors import DataError, SettingsError
 from cfr_ray.hub import pretrained
 from cfr_ray.settings import BackboneSettings
+from cfr_ray.vlm.backbone import Pixels
 
 _LITERAL = "<|cfr_literal_{}|>"
 _CHARACTERS_PER_TOKEN = 64  # More than any real text has; spares tokenising a hopeless row.
@@ -28,13 +31,6 @@ class Tokens:
     """Which tokens belong to an answer."""
     words: list[bool]
     """For each token of the prompt, whether it is the conversation's text, not its frame."""
-
-
-@dataclass(frozen=True)
-class Pixels:
-    ids: list[int]
-    """The tokens that stand for the image in a prompt."""
-    inputs: dict[str, torch.Tensor]
 
 
 class Prompter:
@@ -56,6 +52,24 @@ class Prompter:
         self._marker = str(self.processor.image_token) if self.sees else None
         self._marker_id = self._marker and self.tokenizer.convert_tokens_to_ids(self._marker)
         self._reserve_literals()
+
+    @property
+    def model_class(self) -> Any:
+        if self.sees:
+            return transformers.AutoModelForImageTextToText
+        return transformers.AutoModelForCausalLM
+
+    def example(self) -> tuple[Sample, dict[str, torch.Tensor]]:
+        """A question, and what the model's own processor makes of it."""
+        turn = Turn.of("user", [None] * self.sees + ["What is this?"])
+        text = self.render([turn], open_answer=True)
+        options = {"add_special_tokens": self._adds_special_tokens(text), "return_tensors": "pt"}
+        pictures: tuple[Picture, ...] = ()
+        if self.sees:
+            Image.radial_gradient("L").save(file := io.BytesIO(), "PNG")
+            pictures = (Picture("a test image", file.getvalue()),)
+            options |= {"images": [pictures[0].load()], **self.image_options}
+        return Sample((turn,), pictures), self.processor(text=text, **options)
 
     def tokens(self, sample: Sample, images: Sequence[list[int]], *, answers: bool) -> Tokens:
         """Tokenise a sample, given the ids that stand for each of its images."""
@@ -93,11 +107,15 @@ class Prompter:
         per_token = ("attention_mask", "token_type_ids", "mm_token_type_ids")
         return Pixels(ids, {key: value for key, value in inputs.items() if key not in per_token})
 
+    def blank_image(self, size: tuple[int, int] = (64, 64)) -> Pixels:
+        return self.pixels(Image.new("RGB", size))
+
     @cached_property
     def largest_images(self) -> list[Pixels]:
         """Blank images, one of which is cut into the most tiles."""
-        sizes = [(4096, 4096), (4096, 3072), (4096, 342)] if self.settings.tiling else [(64, 64)]
-        return [self.pixels(Image.new("RGB", size)) for size in sizes]
+        if not self.settings.tiling:
+            return [self.blank_image()]
+        return [self.blank_image(size) for size in [(4096, 4096), (4096, 3072), (4096, 342)]]
 
     @cached_property
     def cue(self) -> list[int]:
@@ -120,7 +138,7 @@ class Prompter:
         except jinja2.TemplateError as error:
             raise DataError(f"turns that the model's chat template refuses: {error}") from None
 
-    def adds_special_tokens(self, text: str) -> bool:
+    def _adds_special_tokens(self, text: str) -> bool:
         """Follow `apply_chat_template`: a processor adds the start token if the text lacks it."""
         start = self.tokenizer.bos_token
         return self.sees and not (start and text.startswith(start))
@@ -212,7 +230,7 @@ class Prompter:
         return self._controls.sub(lambda match: self._stand_in[match[0]], text)
 
     def _encode(self, text: str, *, opening: bool = True) -> list[int]:
-        special = opening and self.adds_special_tokens(text)
+        special = opening and self._adds_special_tokens(text)
         ids: list[int] = []
         for token in self.tokenizer.encode(text, add_special_tokens=special):
             if literal := self._literal.get(token):

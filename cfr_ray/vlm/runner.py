@@ -1,25 +1,27 @@
 """Encoding and continuous decoding on one loaded backbone."""
 
-import io
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
-from PIL import Image
 from torch import Tensor
 from transformers import DynamicCache
 
-from cfr_ray.data.images import Picture
-from cfr_ray.data.sample import Sample, Turn
 from cfr_ray.hardware import pack_linear_layers
 from cfr_ray.method import Encoded, Generation, Mix
-from cfr_ray.settings import Settings
 from cfr_ray.vlm.backbone import Backbone
 from cfr_ray.vlm.encoding import add_features, encode_rows
 from cfr_ray.vlm.kv_cache import BatchCache, Past, past_of
 from cfr_ray.vlm.lora import Experts
-from cfr_ray.vlm.prompts import Prompter
 from cfr_ray.vlm.sequence import TokenSequence
+
+if TYPE_CHECKING:
+    from cfr_ray.data.sample import Sample
+    from cfr_ray.settings import Settings
+    from cfr_ray.vlm.prompts import Prompter
 
 
 class VlmRunner:
@@ -90,19 +92,10 @@ class VlmRunner:
 
     @torch.inference_mode()
     def verify(self) -> None:
-        prompter, backbone = self.prompter, self.backbone
-        turn = Turn.of("user", [None] * prompter.sees + ["What is this?"])
-        text = prompter.render([turn], open_answer=True)
-        options = {"add_special_tokens": prompter.adds_special_tokens(text), "return_tensors": "pt"}
-        pictures: tuple[Picture, ...] = ()
-        if prompter.sees:
-            Image.radial_gradient("L").save(file := io.BytesIO(), "PNG")
-            pictures = (Picture("a test image", file.getvalue()),)
-            options |= {"images": [pictures[0].load()], **prompter.image_options}
-        inputs = backbone.place(prompter.processor(text=text, **options))
-        expected = backbone.model(**inputs).logits[0, -1].float()
+        backbone, (sample, inputs) = self.backbone, self.prompter.example()
+        expected = backbone.model(**backbone.place(inputs)).logits[0, -1].float()
         try:
-            (row,) = self.encode([Sample((turn,), pictures)], views=False)
+            (row,) = self.encode([sample], views=False)
             found = self.model.logits(self.model.hidden(self.model.embed([row.tensors]))[0, -1])
         except (RuntimeError, TypeError, AttributeError) as error:
             raise backbone.unsupported(f"its parts do not run apart ({error})") from error

@@ -1,10 +1,16 @@
 """One answer's tokens: how the next is drawn, and when the text is over."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
 import torch
 from torch import Tensor
 
 from cfr_ray.method import Generation
-from cfr_ray.vlm.prompts import Prompter
+
+if TYPE_CHECKING:
+    from cfr_ray.vlm.prompts import Prompter
 
 
 class TokenSequence:

@@ -1,25 +1,28 @@
 """A new PEFT LoRA expert on the frozen language model."""
 
+from __future__ import annotations
+
 import json
 import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import peft
 import torch
-from PIL import Image
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from cfr_ray.data.sample import Sample
 from cfr_ray.method import Encoded, Files, Lesson
-from cfr_ray.settings import Settings
 from cfr_ray.vlm.backbone import Backbone, Row
 from cfr_ray.vlm.encoding import encode_rows
 from cfr_ray.vlm.lora import CONFIG_FILE, CUE_KEY, WEIGHTS_FILE, from_position
-from cfr_ray.vlm.prompts import Prompter
+
+if TYPE_CHECKING:
+    from cfr_ray.data.sample import Sample
+    from cfr_ray.settings import Settings
+    from cfr_ray.vlm.prompts import Prompter
 
 
 class LoraTrainee(nn.Module):
@@ -33,7 +36,7 @@ class LoraTrainee(nn.Module):
         own_projector = settings.expert.projector and lesson.has_images and not self._cue
         # Workers hang unless they all run the same modules, with or without an image.
         self._filler = (
-            backbone.see([prompter.pixels(Image.new("RGB", (64, 64)))])[0][:1]
+            backbone.see([prompter.blank_image()])[0][:1]
             if prompter.sees and (settings.train.workers > 1 or settings.train.zero_stage == 3)
             else None
         )

@@ -156,7 +156,7 @@ def test_predict_answers_in_input_order_as_ask_does(trained, exported, domains, 
             asked.answer,
             asked.expert,
         )
-        assert line["familiarity"] == pytest.approx(asked.familiarity, abs=0.1)
+        assert line["familiarity"] == pytest.approx(asked.familiarity, abs=1e-2)
 
 
 def test_the_same_learn_again_is_skipped(agent, domains):

@@ -9,7 +9,7 @@ import mlflow
 import pytest
 
 from cfr_ray import Agent, InputError, NotFoundError, Settings, StorageError
-from cfr_ray.pipeline import learn
+from cfr_ray.pipeline import learner
 from cfr_ray.pipeline.cache import Cache
 from cfr_ray.registry.home import Home
 from cfr_ray.registry.manifest import Manifest
@@ -155,13 +155,13 @@ def test_a_crash_before_an_alias_moves_leaves_the_champion_whole(agent, monkeypa
 
 
 def test_a_learn_does_not_undo_a_rollback_that_overlaps_it(agent, exported, domains, monkeypatch):
-    reduce_moments = learn.reduce_moments
+    reduce_moments = learner.reduce_moments
 
     def meanwhile(*arguments):
         Agent(home=agent.home).rollback()
         return reduce_moments(*arguments)
 
-    monkeypatch.setattr(learn, "reduce_moments", meanwhile)
+    monkeypatch.setattr(learner, "reduce_moments", meanwhile)
     data = f"again={domains['colour'] / 'train.jsonl'}"
     released = agent.learn(data, adapter=exported / "experts/colour")
     assert [domain.name for domain in released.domains] == ["bins", "again"]

@@ -38,7 +38,9 @@ def request(knowledge, expert="base", question="what colour", images=(), **sampl
 def adapters(llava, tmp_path_factory):
     root = tmp_path_factory.mktemp("adapters")
     return {
-        name: tiny.save_adapter(llava, root / name, seed, projector=seed == 0, rank=2 + seed)
+        name: tiny.save_adapter(
+            llava, root / name, seed, projector=seed == 0, rank=2 + seed, layers=tiny.LAYERS[seed:]
+        )
         for seed, name in enumerate("abc")
     }
 
@@ -202,19 +204,3 @@ def test_a_stop_string_ends_the_answer_and_is_never_streamed(engine):
         engine.step()
         assert text[: text.index(stop)].startswith(cut.generation.text)
     assert (cut.generation.text, cut.generation.finish_reason) == (text[: text.index(stop)], "stop")
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-def test_a_gpu_answers_as_the_cpu_does(engine, llava, adapters):
-    from cfr_ray.method import load_method
-    from cfr_ray.settings import Settings
-
-    settings = Settings(backbone={"model": str(llava), "dtype": "float32"})
-    on_gpu = Engine(load_method(settings).runner(torch.device("cuda")), settings.generate)
-    texts = []
-    for each in (engine, on_gpu):
-        requests = [request(knowledge_of(adapters), name, images=[tiny.png()]) for name in "abc"]
-        each.run(requests)
-        texts.append([r.generation.text for r in requests])
-    assert texts[0] == texts[1]

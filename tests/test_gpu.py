@@ -1,0 +1,82 @@
+"""What differs on a GPU. `pytest -m gpu` runs these alone."""
+
+import numpy as np
+import pytest
+import torch
+
+from cfr_ray import Agent
+from cfr_ray.data.images import Picture
+from cfr_ray.data.sample import question_sample
+from cfr_ray.engine import Engine, Knowledge, Request
+from cfr_ray.method import Sampling, Weights, load_method
+from cfr_ray.routing.ridge import cholesky_solve
+from cfr_ray.routing.router import Route, Router
+from cfr_ray.settings import Settings
+from tests import tiny
+from tests.cluster.loopback import ROOT
+from tests.plain import Plain
+from tests.processes import python
+
+
+def gpu(test):
+    return pytest.mark.gpu(pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")(test))
+
+
+def test_the_gpu_benchmark_needs_only_torch_transformers_and_peft():
+    others = "PIL deepspeed mlflow pyarrow pydantic ray scipy sklearn threadpoolctl"
+    code = f"""
+import runpy, sys
+sys.modules.update(dict.fromkeys({others.split()}))
+sys.argv[1:] = ["--tiny"]
+runpy.run_path({str(ROOT / "benchmarks/gpu.py")!r}, run_name="__main__")
+"""
+    assert python(code).stdout.count("× as fast") == 3 + torch.cuda.is_available()
+
+
+@gpu
+def test_the_solve_equals_numpys():
+    features = np.random.default_rng(0).normal(size=(300, 200))
+    gram, right = features.T @ features, features[:5].T.copy()
+    found = cholesky_solve(gram, right, gpu=True)
+    np.testing.assert_allclose(found, np.linalg.solve(gram, right), atol=1e-10)
+
+
+@gpu
+def test_mixed_experts_answer_as_peft_does_on_a_cpu(llava, tmp_path):
+    settings = Settings(backbone={"model": str(llava), "dtype": "float32"})
+    engine = Engine(load_method(settings).runner(torch.device("cuda")), settings.generate)
+    folders = {n: tiny.save_adapter(llava, tmp_path / n, ord(n), projector=n == "a") for n in "ab"}
+    experts = {
+        name: Weights(name, {file.name: file.read_bytes() for file in folder.iterdir()}.copy)
+        for name, folder in folders.items()
+    }
+    knowledge = Knowledge(1, Router((), settings.router, {}), experts)
+    asked = [("a", "what colour"), ("b", "which bin is this the sign of"), ("a", "say")]
+    requests = [
+        Request(
+            question_sample(text, [Picture("red", tiny.png())]),
+            knowledge,
+            sampling=Sampling(6),
+            route=Route({name: 1.0}, {}, 0.0),
+        )
+        for name, text in asked
+    ]
+    engine.run(requests)
+    expected = [Plain(llava, folders[name]).answer(text, [tiny.png()]) for name, text in asked]
+    assert [request.generation.text.strip() for request in requests] == expected
+
+
+@gpu
+def test_two_domains_share_a_gpu_in_bfloat16(ray_cluster, llava, domains, tmp_path):
+    agent = Agent(home=tmp_path)
+    overrides = {
+        **tiny.LASTING,
+        **tiny.TRAINING,
+        "backbone.model": llava,
+        "cluster.gpus_per_worker": 0.4,
+        "router.kind": "ridge",
+        "train.dtype": "bfloat16",
+        "train.gradient_checkpointing": True,
+    }
+    agent.learn(domains["bins"], domains["colour"], config="cpu", overrides=overrides)
+    assert agent.evaluate().metrics["MFN"] > 80
