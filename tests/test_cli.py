@@ -2,6 +2,7 @@ import json
 from functools import partial
 from glob import glob
 from itertools import count
+from signal import SIGKILL, SIGTERM
 
 import pytest
 
@@ -96,21 +97,25 @@ def test_learn_survives_kills_and_runs_quietly_on_loopback(agent, domains, tmp_p
             trainers[-1].update(family.named("RayTrainWorker"))
         return condition() or family.process.poll() is not None
 
-    # While it encodes, and while it holds the lock to commit.
-    for moment in (lambda: glob("cache/rows/*/*/*", root_dir=agent.home), lambda: experts() > 2):
+    # Asked to stop while it trains, and killed while it holds the lock to commit.
+    for moment, stop in ((lambda: trainers[-1], SIGTERM), (lambda: experts() > 2, SIGKILL)):
         trainers.append(set())
         with started(command, tmp_path) as killed:
             wait_until(partial(watched, killed, moment), 600)
-            killed.process.kill()
-            assert killed.process.wait() == -9
+            killed.process.send_signal(stop)
+            assert killed.process.wait(120) == (1 if stop == SIGTERM else -9)
+            if stop == SIGTERM:
+                assert killed.json()["error"]["message"] == "Interrupted."
+                wait_until(lambda killed=killed: not killed.members(), 30)
         assert agent.status() == before
+        assert bool(glob("cache/rows/*/*/*", root_dir=agent.home)) == (stop == SIGKILL)
 
     trainers.append(set())
     with started(command, tmp_path) as last:
         wait_until(partial(watched, last, lambda: False), 600)
         wait_until(lambda: not last.members(), 30)
     assert last.json()["champion"] == 3
-    assert [len(each) for each in trainers] == [0, 1, 0]  # The trained expert was not lost.
+    assert [len(each) for each in trainers] == [1, 1, 0]  # The trained expert was not lost.
     assert any(listening for listening, _ in sockets) and beyond_loopback(sockets) == set()
     ours = ("mixed: ", "Warning: ", "Solving", "Answering")
     for log in (killed.err.read_text(), last.err.read_text()):

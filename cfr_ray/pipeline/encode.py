@@ -15,13 +15,12 @@ from cfr_ray.errors import CfrError
 from cfr_ray.method import Method
 from cfr_ray.pipeline import cache
 from cfr_ray.pipeline.encoded_rows import ENTRY, EncodedRows, write_shard
+from cfr_ray.pipeline.encoded_split import EncodedSplit
 from cfr_ray.pipeline.pool import stream
 from cfr_ray.progress import Progress
-from cfr_ray.routing.moments import Features, stack
 from cfr_ray.settings import Settings
 from cfr_ray.workers import Workers
 
-_SAMPLED_SHARDS = 64
 _SHARE_OF_FREE_SPACE = 0.7
 _GB = 1e9
 
@@ -45,31 +44,6 @@ class EncodeShard:
                 raise CfrError(f"{sample.place}: the backbone's features are not finite.")
         cache.save(self.folder / f"{self.shard}.features", [row.features for row in rows])
         return write_shard(self.folder, self.shard, rows, None if self.fits else samples)
-
-
-@dataclass(frozen=True)
-class EncodedSplit:
-    rows: EncodedRows
-    shards: list[np.ndarray]
-    """The positions of each shard's rows."""
-
-    def feature_files(self) -> list[Location]:
-        return [self.rows.folder / f"{shard}.features" for shard in range(len(self.shards))]
-
-    def sample(self) -> tuple[list[Location], np.ndarray]:
-        """The feature files of some shards spread over the split, and their rows' positions."""
-        step = math.ceil(len(self.shards) / _SAMPLED_SHARDS)
-        return self.feature_files()[::step], np.concatenate(self.shards[::step])
-
-    def features(self) -> Features:
-        """Every row's features, in row order."""
-        by_shard = read_features(self.feature_files())
-        order = np.argsort(np.concatenate(self.shards))
-        return {view: features[order] for view, features in by_shard.items()}
-
-
-def read_features(files: Sequence[Location]) -> Features:
-    return stack([row for file in files for row in cache.load(file)])
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,8 @@ from cfr_ray.evaluation.record import Record
 from cfr_ray.method import Files, load_method
 from cfr_ray.pipeline.cache import Cache
 from cfr_ray.pipeline.commit import Change, commit
-from cfr_ray.pipeline.encode import EncodedSplit, Encoder
+from cfr_ray.pipeline.encode import Encoder
+from cfr_ray.pipeline.encoded_split import EncodedSplit
 from cfr_ray.pipeline.lesson import plan_lesson
 from cfr_ray.pipeline.locks import changing
 from cfr_ray.pipeline.preflight import (

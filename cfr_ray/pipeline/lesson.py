@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from cfr_ray.data.rows import Rows
 from cfr_ray.method import Lesson, Method
-from cfr_ray.pipeline.encode import EncodedSplit, read_features
+from cfr_ray.pipeline.encoded_split import EncodedSplit, read_features
 from cfr_ray.registry.manifest import Release
 
 

@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 from cfr_ray.data.location import Location
 from cfr_ray.errors import CfrError
 from cfr_ray.method import Files, Weights
-from cfr_ray.pipeline.encode import EncodedSplit, read_features
+from cfr_ray.pipeline.encoded_split import EncodedSplit, read_features
 from cfr_ray.routing.familiarity import distance_quantiles
 from cfr_ray.routing.moments import (
     DomainMoments,

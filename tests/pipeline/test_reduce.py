@@ -4,8 +4,8 @@ import pytest
 from cfr_ray import CfrError
 from cfr_ray.data.location import Location
 from cfr_ray.pipeline import cache, reduce
-from cfr_ray.pipeline.encode import EncodedSplit
 from cfr_ray.pipeline.encoded_rows import ENTRY, EncodedRows
+from cfr_ray.pipeline.encoded_split import EncodedSplit
 from cfr_ray.routing.moments import load_moments
 
 

@@ -14,8 +14,9 @@ from cfr_ray.evaluation.record import Record
 from cfr_ray.method import Files, Lesson, Method, Weights
 from cfr_ray.pipeline import cache
 from cfr_ray.pipeline.answering import TestSet
-from cfr_ray.pipeline.encode import EncodedSplit, Encoder
+from cfr_ray.pipeline.encode import Encoder
 from cfr_ray.pipeline.encoded_rows import EncodedRows, JoinedRows
+from cfr_ray.pipeline.encoded_split import EncodedSplit
 from cfr_ray.pipeline.preflight import CheckedDomain
 from cfr_ray.pipeline.reduce import reduce_moments
 from cfr_ray.pipeline.schedule import Schedule
