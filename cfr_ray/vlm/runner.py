@@ -12,6 +12,7 @@ from transformers import DynamicCache
 
 from cfr_ray.hardware import pack_linear_layers
 from cfr_ray.method import Encoded, Generation, Mix
+from cfr_ray.vlm import tower_attention
 from cfr_ray.vlm.backbone import Backbone
 from cfr_ray.vlm.encoding import add_features, encode_rows
 from cfr_ray.vlm.kv_cache import BatchCache, Past, past_of
@@ -32,6 +33,8 @@ class VlmRunner:
         if self.model.projector is not None:  # Experts copy it and load their own weights.
             towers -= set(self.model.projector.modules())
         pack_linear_layers(towers)
+        if tower_attention.suits(backbone.model):
+            tower_attention.attend_by_head(backbone.model)
         self.experts = Experts(backbone, settings.generate.max_experts)
         self._sequences: list[TokenSequence] = []
         self._kv = BatchCache()
