@@ -1,7 +1,6 @@
 # cfr compare RS Med AD Sci Fin --config benchmarks/compare.yaml
 # Preset cpu with a third of its steps, since the comparison trains four times what `learn` does.
 preset: cpu
-backbone: {dtype: bfloat16}  # On a CPU without bfloat16, auto is faster.
 train: {epochs: 1, zero_stage: 0}
 generate: {max_tokens: 24}
 domains:
