@@ -1,7 +1,7 @@
 # cfr compare RS Med AD Sci Fin --config benchmarks/compare.yaml
-# Preset cpu with a third of its steps, since the comparison trains four times what `learn` does.
+# Preset cpu with 40 of its 300 steps, so that all nine methods fit in an afternoon on two cores.
 preset: cpu
-train: {epochs: 1, zero_stage: 0}
+train: {max_steps: 40, zero_stage: 0}
 generate: {max_tokens: 24}
 domains:
   RS: {data.description: Aerial photographs}
