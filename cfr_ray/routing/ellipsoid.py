@@ -12,7 +12,7 @@ _EXACT_UP_TO = 1024
 def leading_axes(covariance: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the largest variances [count] and their directions [width, count]."""
     if len(covariance) <= _EXACT_UP_TO:
-        variances, axes = scipy.linalg.eigh(covariance, driver="evd")
+        variances, axes = np.linalg.eigh(covariance)  # Unlike SciPy's, it lets other threads run.
         return variances[-count:].clip(0), axes[:, -count:]
     # A full decomposition takes half a minute at width 4096. Subspace iteration takes a second.
     basis = np.random.default_rng(0).standard_normal((len(covariance), count))
