@@ -12,7 +12,7 @@ demo: install
 	$(BIN)/cfr demo
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not cluster"
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder -m "not cluster"
 
 test-cluster: install
 	$(BIN)/pytest -m cluster

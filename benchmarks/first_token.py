@@ -14,14 +14,17 @@ import numpy as np
 import torch
 from PIL import Image
 
-from cfr_ray.configuration import Choices
+from cfr_ray.config.requested import RequestedSettings
+from cfr_ray.config.settings import Settings
 from cfr_ray.data.images import Picture
 from cfr_ray.data.sample import Sample, question_sample
-from cfr_ray.engine import Engine, Knowledge, Request
-from cfr_ray.method import Lesson, Sampling, Weights, load_method
+from cfr_ray.data.weights import Weights
+from cfr_ray.inference.engine import Engine, Request
+from cfr_ray.inference.expert_set import ExpertSet
+from cfr_ray.inference.runner import Sampling
+from cfr_ray.methods.base import TrainingData, load_method
 from cfr_ray.routing.moments import Moments, stack
 from cfr_ray.routing.router import Route, Router
-from cfr_ray.settings import Settings
 
 QUESTION = "What is the sign in this picture for?\nAnswer the question using a single word."
 DOMAINS, ROUNDS, CPU = "ABCDE", 9, torch.device("cpu")
@@ -29,7 +32,7 @@ DOMAINS, ROUNDS, CPU = "ABCDE", 9, torch.device("cpu")
 
 def settings_for(scope: str) -> Settings:
     overrides = {"backbone.image_size": 512, "expert.scope": scope, "router.reject_rate": 0}
-    return Choices.of("cpu", overrides).for_new_agent(bool)
+    return RequestedSettings.of("cpu", overrides).for_new_agent(bool)
 
 
 def noise(seed: int) -> Sample:
@@ -54,12 +57,13 @@ def main() -> None:
     router = Router.solve(dict.fromkeys(DOMAINS, moments.copy), settings.router)
     forced = Route({DOMAINS[0]: 1.0}, {}, 0.0)
     for scope in ("all", "answer"):
-        trainee = load_method(settings_for(scope)).trainee(Lesson([], True), CPU, torch.float32)
-        expert = Weights(scope, trainee.export()["expert"].copy)
-        knowledge = Knowledge(1, router, dict.fromkeys(DOMAINS, expert))
+        own = settings_for(scope)
+        trainable = load_method(own).trainable(own, TrainingData([], True), CPU, torch.float32)
+        expert = Weights(scope, trainable.export()["expert"].copy)
+        expert_set = ExpertSet(1, router, dict.fromkeys(DOMAINS, expert), 1)
         pairs = [
             [
-                seconds(engine, Request(noise(seed), knowledge, sampling=Sampling(1), route=route))
+                seconds(engine, Request(noise(seed), expert_set, sampling=Sampling(1), route=route))
                 for route in (None, forced)
             ]
             for seed in range(ROUNDS + 1)

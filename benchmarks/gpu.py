@@ -22,13 +22,16 @@ import torch
 import transformers
 
 sys.path.append(str(Path(__file__).parents[1]))
-from cfr_ray.hardware import local_device, training_dtype
-from cfr_ray.method import Encoded, Generation, Lesson, Sampling, Weights
+from cfr_ray.data.encoded import Encoded
+from cfr_ray.data.weights import Weights
+from cfr_ray.inference.runner import Generation, Sampling
+from cfr_ray.methods.base import TrainingData
+from cfr_ray.methods.lora.encoding import add_features
+from cfr_ray.methods.lora.runner import LoraRunner
+from cfr_ray.methods.lora.trainable import TrainableLora
+from cfr_ray.models.backbone import Backbone, Pixels
+from cfr_ray.models.hardware import local_device, training_dtype
 from cfr_ray.routing.ridge import cholesky_solve
-from cfr_ray.vlm.backbone import Backbone, Pixels
-from cfr_ray.vlm.encoding import add_features
-from cfr_ray.vlm.runner import VlmRunner
-from cfr_ray.vlm.trainee import LoraTrainee
 
 ROWS, TRAINING_ROWS, EXPERTS, WORDS, ANSWER, TOKENS = 16, 4, 4, 40, 8, 32
 DEVICE = local_device()
@@ -114,8 +117,8 @@ class Bench:
         """Return the expert that our side trained."""
         rows = [row.tensors for row in self.encode()[:TRAINING_ROWS]]
         backbone = Backbone("random", twin(self.model))
-        trainee = LoraTrainee(SETTINGS, Lesson([], has_images=True), PROMPTER, backbone)
-        plain = self.adapted(trainee.export()["expert"], ["new"], is_trainable=True).train()
+        trainable = TrainableLora(SETTINGS, TrainingData([], has_images=True), PROMPTER, backbone)
+        plain = self.adapted(trainable.export()["expert"], ["new"], is_trainable=True).train()
         plain.gradient_checkpointing_enable({"use_reentrant": False})
         inputs = self.inputs(slice(TRAINING_ROWS))
         labels = inputs["input_ids"].masked_fill(~rows[0]["learned"].to(DEVICE), -100)
@@ -135,10 +138,10 @@ class Bench:
 
         compare(
             f"A training step on {TRAINING_ROWS} rows",
-            step(trainee, lambda: trainee(rows) / (TRAINING_ROWS * ANSWER)),
+            step(trainable, lambda: trainable(rows) / (TRAINING_ROWS * ANSWER)),
             step(plain, lambda: plain(**inputs, labels=labels, use_cache=False).loss),
         )
-        return trainee.export()["expert"]
+        return trainable.export()["expert"]
 
     def solving(self) -> None:
         width = self.model.config.text_config.hidden_size
@@ -152,7 +155,7 @@ class Bench:
 
     def decoding(self, expert: dict[str, bytes]) -> None:
         rows, names = self.encode(), [f"expert{number}" for number in range(EXPERTS)]
-        runner = VlmRunner(SETTINGS, PROMPTER, Backbone("random", twin(self.model)))
+        runner = LoraRunner(SETTINGS, PROMPTER, Backbone("random", twin(self.model)))
         mixes = [((Weights(name, expert.copy), 1.0),) for name in names] * (ROWS // EXPERTS)
         plain = self.adapted(expert, names, autocast_adapter_dtype=False).eval()
 

@@ -18,18 +18,23 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from cfr_ray.cli.options import overrides
-from cfr_ray.configuration import Choices
+from cfr_ray.config.requested import RequestedSettings
+from cfr_ray.config.settings import Settings
 from cfr_ray.data.checking import Checker
+from cfr_ray.data.encoded import Encoded
 from cfr_ray.data.location import Location
+from cfr_ray.data.sample import Sample
 from cfr_ray.data.sources import find_files
-from cfr_ray.hardware import local_device, training_dtype
-from cfr_ray.method import Encoded, Generation, Lesson, Weights, load_method
-from cfr_ray.pipeline.optimizers import PlainStepper
-from cfr_ray.pipeline.schedule import Schedule
+from cfr_ray.data.weights import Weights
+from cfr_ray.inference.expert_set import ExpertSet
+from cfr_ray.inference.runner import Generation
+from cfr_ray.methods.base import TrainingData, load_method
+from cfr_ray.models.hardware import local_device, training_dtype
 from cfr_ray.registry.artifacts import checksum
 from cfr_ray.routing.moments import Moments
 from cfr_ray.routing.router import Router
-from cfr_ray.settings import Settings
+from cfr_ray.training.optimizers import PlainStepper
+from cfr_ray.training.schedule import Schedule
 
 LOSSES = ("mi", "kl", "hsic")
 VARIANTS = {
@@ -50,7 +55,11 @@ VARIANTS = {
 @dataclass
 class Split:
     rows: list[Encoded]
-    labels: np.ndarray
+    samples: list[Sample]
+
+    @property
+    def labels(self) -> np.ndarray:
+        return np.array([sample.answers[0] for sample in self.samples])
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -69,9 +78,11 @@ class Split:
 
 
 class Experiment:
-    def __init__(self, folders: list[Path], choices: Choices, train_rows: int | None) -> None:
+    def __init__(
+        self, folders: list[Path], requested: RequestedSettings, train_rows: int | None
+    ) -> None:
         self.device = local_device()
-        self.base = choices.resolve(choices.for_new_agent(lambda: False), new=True)[0]
+        self.base = requested.resolve(requested.for_new_agent(lambda: False), new=True)[0]
         self.runner = load_method(self.base).runner(self.device)
         self.train: dict[str, Split] = {}
         self.test: dict[str, Split] = {}
@@ -83,10 +94,9 @@ class Experiment:
                 samples = [
                     replace(sample, answers=(f"{folder.name}/{sample.answers[0]}",))
                     for shard in rows.shards()
-                    for _, sample in shard
+                    for sample in shard.read()
                 ]
-                labels = np.array([sample.answers[0] for sample in samples])
-                splits[folder.name] = Split(self.runner.encode(samples, answers=True), labels)
+                splits[folder.name] = Split(self.runner.encode(samples, answers=True), samples)
         self.names = list(self.train)
         moments = {name: {"image": Moments.of(s.features)} for name, s in self.train.items()}
         self.routers = [
@@ -103,13 +113,14 @@ class Experiment:
         shared, when_new = None, []
         for stage, name in enumerate(self.names):
             split = self.train[name]
-            lesson = Lesson(split, True, tuple(np.unique(split.labels).tolist()), shared=shared)
+            data = TrainingData(split, True, domain=name, samples=split.samples)
+            if experts:
+                known = {n: replace(expert, shared=shared) for n, expert in experts.items()}
+                previous = ExpertSet(0, self.routers[stage - 1], known, 1)
+                data = replace(data, previous=previous, features={"image": split.features}.copy)
             if experts and variant == "CB":  # One head for all domains, which gains their classes.
-                lesson = replace(lesson, start=experts[self.names[stage - 1]])
-            elif experts:
-                nearest = experts[self.nearest(self.routers[stage - 1], split)]
-                lesson = replace(lesson, nearest=nearest, earlier=tuple(experts.values()))
-            weights = self.fit(settings, lesson, one_branch=variant == "SBE")
+                data = replace(data, start=experts[self.names[stage - 1]])
+            weights = self.fit(settings, data, one_branch=variant == "SBE")
             shared, experts[name] = weights.get("shared"), weights["expert"]
             if variant == "CB":
                 experts = dict.fromkeys(experts, weights["expert"])
@@ -129,20 +140,20 @@ class Experiment:
             title = variant + label + (f", seed {seed}" if seed else "")
             print_row(title, final, None if label else when_new)
 
-    def fit(self, settings: Settings, lesson: Lesson, one_branch: bool) -> dict[str, Weights]:
+    def fit(self, settings: Settings, data: TrainingData, one_branch: bool) -> dict[str, Weights]:
         torch.manual_seed(settings.train.seed)
         dtype = training_dtype(settings.train.dtype, self.device)
-        trainee = load_method(settings).trainee(lesson, self.device, dtype)
+        trainable = load_method(settings).trainable(settings, data, self.device, dtype)
         if one_branch:
-            trainee.branches.local_top = trainee.branches.global_top
-        schedule = Schedule(len(lesson.rows), settings.train)
-        stepper = PlainStepper(trainee, settings.train, 1, dtype)
+            trainable.branches.local_top = trainable.branches.global_top
+        schedule = Schedule(len(data.rows), settings.train)
+        stepper = PlainStepper(trainable, settings.train, 1, dtype)
         peaks = [group["lr"] for group in stepper.optimizer.param_groups]
         for step, batch in enumerate(schedule.batches()):
             for group, peak in zip(stepper.optimizer.param_groups, peaks, strict=True):
                 group["lr"] = peak * schedule.rate(step)
-            stepper.accumulate([lesson.rows.read(row).tensors for row in batch], 1 / len(batch))
-        return {k: Weights(checksum(files), files.copy) for k, files in trainee.export().items()}
+            stepper.accumulate([data.rows.read(row).tensors for row in batch], 1 / len(batch))
+        return {k: Weights(checksum(files), files.copy) for k, files in trainable.export().items()}
 
     def per_image(self, name: str, stage: int) -> list[str]:
         return [r.expert for r in self.routers[stage].route({"image": self.test[name].features})]
@@ -154,7 +165,9 @@ class Experiment:
         self, name: str, chosen: list[str], experts: dict[str, Weights], shared: Weights | None
     ) -> float:
         pairs = zip(self.test[name].rows, chosen, strict=True)
-        answers = [Generation(row, ((experts[expert], 1.0),), shared) for row, expert in pairs]
+        answers = [
+            Generation(row, ((replace(experts[n], shared=shared), 1.0),)) for row, n in pairs
+        ]
         for start in range(0, len(answers), 50):
             self.runner.start(answers[start : start + 50])
         return 100 * float(np.mean([answer.text for answer in answers] == self.test[name].labels))
@@ -210,11 +223,11 @@ def main() -> None:
     parser.add_argument("--set", action="append", default=[])
     parser.add_argument("--validation", action="store_true")
     parser.add_argument("--train-rows", type=int, help="Train on at most this many per domain.")
-    parser.add_argument("--only", action="append", choices=list(VARIANTS))
+    parser.add_argument("--only", action="append", requested=list(VARIANTS))
     arguments = parser.parse_args()
     changes = overrides(arguments.set + ["data.holdout=0.25"] * arguments.validation)
     experiment = Experiment(
-        arguments.domains, Choices.of("cpu-lear", changes), arguments.train_rows
+        arguments.domains, RequestedSettings.of("cpu-lear", changes), arguments.train_rows
     )
     print("| |", " | ".join(experiment.names), "| MFN | BWT |")
     print("|---" * (len(experiment.names) + 3) + "|")

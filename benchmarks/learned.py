@@ -2,14 +2,15 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from cfr_ray import Agent
+from cfr_ray import Agent, Settings
 from cfr_ray.data.checking import Checker
+from cfr_ray.data.image_files import read_image
 from cfr_ray.data.location import Location
 from cfr_ray.data.rows import Rows
 from cfr_ray.data.sample import Sample
@@ -23,7 +24,13 @@ from cfr_ray.routing.router import Router
 
 
 def in_order(rows: Rows) -> list[Sample]:
-    return [sample for _, sample in sorted(row for shard in rows.shards() for row in shard)]
+    return [replace(sample, images=tuple(map(read_image, sample.images))) for sample in rows]
+
+
+def distinct_rows(data: str) -> list[Sample]:
+    """A domain's training rows, one for each image."""
+    rows, _ = Checker(Settings().reading).domain(find_files(Location.of(data)))
+    return list({sample.images[0].digest: sample for sample in in_order(rows)}.values())
 
 
 def write_rows(samples: Sequence[Sample], file: Path) -> Path:

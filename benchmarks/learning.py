@@ -9,16 +9,12 @@ import argparse
 import json
 import tempfile
 from pathlib import Path
-from statistics import fmean, median, stdev
+from statistics import fmean, stdev
 
-from learned import Learned, in_order, write_rows
+from learned import Learned, distinct_rows, write_rows
 from watching import CFR, PLAIN, Usage, watch
 
-from cfr_ray.data.checking import Checker
-from cfr_ray.data.location import Location
-from cfr_ray.data.sources import find_files
 from cfr_ray.registry.tracking import loss_curve
-from cfr_ray.settings import Settings
 
 ROWS, PIXELS, EPOCHS = 100, 512, 3
 
@@ -27,13 +23,6 @@ def learn(file: Path, dtype: str, *settings: str) -> Usage:
     settings = (f"backbone.dtype={dtype}", f"train.dtype={dtype}", *settings)
     flags = [f"--set={setting}" for setting in settings]
     return watch(*CFR, "learn", file, "--config=cpu", f"--home={file.with_name('home')}", *flags)
-
-
-def fixed_cost(file: Path, dtype: str) -> None:
-    loading = median(watch(PLAIN, "load", 256, dtype).seconds for _ in range(3))
-    ours = learn(file, dtype, "train.max_steps=1")
-    print(f"8 rows and 1 step: {ours}")
-    print(f"Importing and loading alone: {loading:.1f} s. We take {ours.seconds / loading:.1f}×")
 
 
 def whole_domain(file: Path, dtype: str) -> None:
@@ -53,15 +42,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--only", choices=["fixed", "whole"])
     options = parser.parse_args()
-    rows, _ = Checker(Settings().reading).domain(find_files(Location.of(options.data)))
-    distinct = list({sample.images[0].digest: sample for sample in in_order(rows)}.values())
     with tempfile.TemporaryDirectory() as folder:
-        for name, count, measure in (("fixed", 8, fixed_cost), ("whole", ROWS, whole_domain)):
-            if options.only in (None, name):
-                file = write_rows(distinct[:count], Path(folder, name, "train.jsonl"))
-                measure(file, options.dtype)
+        file = write_rows(distinct_rows(options.data)[:ROWS], Path(folder, "rows", "train.jsonl"))
+        whole_domain(file, options.dtype)
 
 
 if __name__ == "__main__":

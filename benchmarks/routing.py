@@ -14,10 +14,11 @@ from learned import Learned, in_order
 from sklearn.metrics import roc_auc_score
 
 from cfr_ray.data.sample import Sample, question_sample
-from cfr_ray.engine import Engine, Request
 from cfr_ray.evaluation.scorers import exact_match
-from cfr_ray.hardware import local_device
-from cfr_ray.method import Sampling, load_method
+from cfr_ray.inference.engine import Engine, Request
+from cfr_ray.inference.runner import Sampling
+from cfr_ray.methods.base import load_method
+from cfr_ray.models.hardware import local_device
 from cfr_ray.routing.familiarity import distance_quantiles
 from cfr_ray.routing.moments import Features, Moments, stack
 from cfr_ray.routing.router import Router
@@ -83,7 +84,7 @@ class Bench:
         }
 
     def close_calls(self) -> None:
-        knowledge, router = self.agent.release.knowledge(), self.agent.router(blend=CLOSE)
+        expert_set, router = self.agent.release.expert_set(), self.agent.router(blend=CLOSE)
         right: dict[str, list[bool]] = {"top expert": [], "blend": []}
         for name, features in self.tests.items():
             pairs = zip(in_order(self.agent.rows(name)[1]), router.route(features), strict=True)
@@ -92,7 +93,7 @@ class Bench:
                 requests = [
                     Request(
                         sample,
-                        knowledge,
+                        expert_set,
                         sampling=Sampling(12),
                         route=route if way == "blend" else replace(route, shares={route.expert: 1}),
                     )

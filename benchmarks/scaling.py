@@ -1,4 +1,4 @@
-"""Time and peak memory of one epoch of `cfr learn`, on some rows and on ten times as many.
+"""Time, the driver's CPU time and peak memory of one epoch of `cfr learn`, at two sizes.
 
     python benchmarks/scaling.py [ROWS]
 
@@ -16,7 +16,7 @@ from tests import tiny
 
 
 def main() -> None:
-    fewer, usages = int(sys.argv[1]) if sys.argv[1:] else 2000, []
+    fewer, usages = int(sys.argv[1]) if sys.argv[1:] else 1000, []
     with tempfile.TemporaryDirectory() as folder:
         model = tiny.save_llava(Path(folder, "model"))
         flags = ["--config=cpu", f"--set=backbone.model={model}", "--set=train.batch_size=32"]
@@ -28,6 +28,8 @@ def main() -> None:
             print(f"{rows:,} rows: {usages[-1]}", flush=True)
     small, large = usages
     print(f"Time: {large.seconds / small.seconds:.1f}×")
+    before, after = (usage.cpu_seconds["driver"] for usage in usages)
+    print(f"The driver's CPU time: {before:.1f} and {after:.1f} s, {after / before:.2f}×")
     for role, before in small.peak_mib.items():
         after = large.peak_mib[role]
         print(f"Peak memory, {role}: {before} and {after} MiB, {after / before:.2f}×")

@@ -13,11 +13,11 @@ from pathlib import Path
 import numpy as np
 from watching import watch
 
+from cfr_ray.config.settings import RouterSettings
 from cfr_ray.registry.artifacts import Artifacts, DiskShelf
 from cfr_ray.routing.moments import Moments, PackedMoments, dump_moments
 from cfr_ray.routing.ridge import solve_ridge
 from cfr_ray.routing.router import Router
-from cfr_ray.settings import RouterSettings
 
 CASES = [(200, 576, 768), (30, 4096, 1024)]
 """Domains, and the widths of the language model and the vision tower: SmolVLM's and LLaVA's."""

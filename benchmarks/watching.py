@@ -14,7 +14,7 @@ import psutil
 
 CFR = ("-m", "cfr_ray")
 PLAIN = Path(__file__).with_name("plain.py")
-_ROLES = {"MapWorker": "encoder", "RayTrainWorker": "trainer", "RouterActor": "router"}
+_ROLES = {"EncoderActor": "encoder", "RayTrainWorker": "trainer", "RouterActor": "router"}
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING  # noqa: E402
 
 if _TYPE_CHECKING:
     from cfr_ray.agent import Agent
+    from cfr_ray.config.settings import Settings
     from cfr_ray.errors import (
         CfrError,
         DataError,
@@ -40,7 +41,6 @@ if _TYPE_CHECKING:
         Report,
         Status,
     )
-    from cfr_ray.settings import Settings
 
 __all__ = [
     "Agent",
@@ -72,7 +72,7 @@ def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'cfr_ray' has no attribute {name!r}")
     kind = "errors" if name.endswith("Error") else "results"
-    module = {"Agent": "agent", "Settings": "settings"}.get(name, kind)
+    module = {"Agent": "agent", "Settings": "config.settings"}.get(name, kind)
     return getattr(_import_module(f"cfr_ray.{module}"), name)
 
 

@@ -6,22 +6,20 @@ Ray, MLflow and torch take seconds to import, so each method imports only what i
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
-from cfr_ray.configuration import Choices, Config
+from cfr_ray.config.requested import Config, RequestedSettings
 from cfr_ray.data.checking import Checker
 from cfr_ray.data.image_files import ImageInput, picture_of
 from cfr_ray.data.location import Location
 from cfr_ray.data.sample import question_sample
 from cfr_ray.data.sources import check_name, find_files, split_argument
 from cfr_ray.errors import DataError, InputError
-from cfr_ray.method import Sampling, load_method
-from cfr_ray.progress import Progress
+from cfr_ray.inference.runner import Sampling
 from cfr_ray.registry.home import Home
 from cfr_ray.results import (
     Answer,
@@ -37,16 +35,15 @@ from cfr_ray.results import (
     Report,
     SampleSummary,
     Status,
-    answer_of,
 )
-from cfr_ray.settings import Settings
+from cfr_ray.runtime.progress import Progress
 
 if TYPE_CHECKING:
-    from cfr_ray.engine import Engine
     from cfr_ray.registry.manifest import Release
     from cfr_ray.registry.releases import ReleaseReader
     from cfr_ray.registry.review import Verdict
     from cfr_ray.registry.store import Registry
+    from cfr_ray.runtime.executors import Executors
 
 StrPath = str | os.PathLike[str]
 
@@ -56,6 +53,8 @@ class Agent:
 
     `home` defaults to MLFLOW_TRACKING_URI, then CFR_HOME, then ./cfr-home. `progress` shows bars
     on standard error. `overrides` are settings by dotted key, as in `{"train.epochs": 2}`.
+
+    Within `with Agent(...) as agent:`, Ray and its workers stay alive from one call to the next.
     """
 
     def __init__(
@@ -64,8 +63,13 @@ class Agent:
         self.name = check_name(name, "agent")
         self._home = Home.find(home)
         self._progress = Progress(shown=progress)
-        self._engine: Engine | None = None
-        self._asking = threading.Lock()
+
+    def __enter__(self) -> Self:
+        self._executors.keep()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._executors.release()
 
     @property
     def home(self) -> Path | None:
@@ -83,14 +87,19 @@ class Agent:
         skip_bad_rows: bool = False,
     ) -> Released:
         """Learn each `[NAME=]DATA` in order, with one release each."""
-        choices = Choices.of(config, overrides)
-        from cfr_ray.pipeline.learn import learn
-        from cfr_ray.pipeline.preflight import Options, read_adapter
+        requested = RequestedSettings.of(config, overrides)
+        from cfr_ray.workflows.learn import learn
+        from cfr_ray.workflows.learn_steps import LearnSteps
+        from cfr_ray.workflows.preflight import LearnFlags, locate, read_adapter
 
         arguments = [one for each in data for one in _listed(each)]
         files = None if adapter is None else read_adapter(Location.of(adapter))
-        options = Options(replace, extend, skip_bad_rows, files)
-        done = learn(self._registry, arguments, choices, options, self._progress)
+        flags = LearnFlags(replace, extend, skip_bad_rows, files)
+        located = locate(arguments, flags)
+        with self._executors.distributed() as executor:
+            done = learn(
+                LearnSteps(self._registry, located, requested, flags, executor, self._progress)
+            )
         return self._released(
             done.release, done.verdict, learned=done.learned, warnings=done.warnings
         )
@@ -105,17 +114,17 @@ class Agent:
         max_tokens: int | None = None,
     ) -> Answer:
         """Answer one question. Images are paths, bytes or PIL images. The backbone stays loaded."""
-        from cfr_ray.engine import Request
+        from cfr_ray.inference.engine import Request
 
         if max_tokens is not None and max_tokens < 1:
             raise InputError("max_tokens must be at least 1.")
         sample = question_sample(text, [picture_of(image) for image in _listed(images)])
         chosen = self._release(release)
-        request = Request(sample, chosen.knowledge(), expert, Sampling(max_tokens))
-        request.knowledge.require(expert)
-        with self._asking:
-            self._loaded(chosen.manifest.settings).run([request])
-        return answer_of(request)
+        request = Request(sample, chosen.expert_set(), expert, Sampling(max_tokens))
+        request.expert_set.require(expert)
+        with self._executors.here() as here:
+            here.model(chosen.manifest.settings).engine.run([request])
+        return request.answer()
 
     def predict(
         self,
@@ -128,14 +137,15 @@ class Agent:
         overrides: Mapping[str, Any] | None = None,
     ) -> Predictions:
         """Answer every row of a file, and write a JSON line for each in input order."""
-        from cfr_ray.pipeline.predict import predict
+        from cfr_ray.workflows.predict import predict
 
-        choices, chosen = Choices.of(None, overrides), self._release(release)
+        requested, chosen = RequestedSettings.of(None, overrides), self._release(release)
         return predict(
             self._home,
-            chosen.with_settings(choices),
+            chosen.with_settings(requested),
             Location.of(data),
             Location.of(out),
+            self._executors,
             self._progress,
             expert=expert,
             route_only=route_only,
@@ -168,21 +178,27 @@ class Agent:
         from cfr_ray.registry.scoring import rescored
         from cfr_ray.registry.summaries import evaluation_of
 
-        choices, chosen = Choices.of(None, overrides), self._release(release)
+        requested, chosen = RequestedSettings.of(None, overrides), self._release(release)
         if data:
             if orders is not None:
                 raise InputError("--orders uses the stored test rows, so give no DATA with it.")
-            from cfr_ray.pipeline.evaluate import evaluate_files
+            from cfr_ray.workflows.evaluate import evaluate_files
 
-            return evaluate_files(self._home, chosen, data, choices, self._progress)
-        choices.allow_only("data.scorer", "data.tolerance")
-        choices.refuse_other_domains([domain.name for domain in chosen.manifest.domains])
-        evaluation = evaluation_of(rescored(self._reader, chosen, choices) if overrides else chosen)
+            with self._executors.distributed() as executor:
+                return evaluate_files(self._home, chosen, data, requested, executor, self._progress)
+        requested.allow_only("data.scorer", "data.tolerance")
+        requested.refuse_other_domains([domain.name for domain in chosen.manifest.domains])
+        evaluation = evaluation_of(
+            rescored(self._reader, chosen, requested) if overrides else chosen
+        )
         if orders is None:
             return evaluation
-        from cfr_ray.pipeline.orders import evaluate_orders
+        from cfr_ray.workflows.orders import evaluate_orders
 
-        found = evaluate_orders(self._home, self.name, chosen, orders, choices, self._progress)
+        with self._executors.distributed() as executor:
+            found = evaluate_orders(
+                self._home, self.name, chosen, orders, requested, executor, self._progress
+            )
         return evaluation.model_copy(update={"orders": found})
 
     def compare(
@@ -194,13 +210,16 @@ class Agent:
         skip_bad_rows: bool = False,
     ) -> Comparison:
         """Measure the method and its alternatives on these domains. No release is made."""
-        choices = Choices.of(config, overrides)
-        from cfr_ray.pipeline.compare.run import compare
-        from cfr_ray.pipeline.preflight import Options
+        requested = RequestedSettings.of(config, overrides)
+        from cfr_ray.workflows.compare import compare
+        from cfr_ray.workflows.preflight import LearnFlags
 
         arguments = [one for each in data for one in _listed(each)]
-        options = Options(skip_bad_rows=skip_bad_rows)
-        return compare(self._registry, arguments, choices, options, replay_rows, self._progress)
+        flags = LearnFlags(skip_bad_rows=skip_bad_rows)
+        with self._executors.distributed() as executor:
+            return compare(
+                self._registry, arguments, requested, flags, replay_rows, executor, self._progress
+            )
 
     def report(self, out: StrPath, *, release: int | str = "champion", mistakes: int = 0) -> Report:
         """Write one HTML page. `mistakes` copies that many test rows of each domain into it."""
@@ -209,8 +228,12 @@ class Agent:
         return write_report(self._existing(), self._release(release), Location.of(out), mistakes)
 
     def status(self, *, release: int | str = "champion") -> Status:
-        """What the agent knows."""
-        return self._status(self._release(release))
+        """What the agent knows, and which of the release's files are missing or damaged."""
+        from cfr_ray.registry.damage import find_damage
+
+        chosen = self._release(release)
+        problems = find_damage(chosen, everything=not self._home.is_export)
+        return self._status(chosen).model_copy(update={"problems": problems})
 
     def releases(self) -> Releases:
         """Every release, oldest first."""
@@ -234,24 +257,29 @@ class Agent:
 
     def forget(self, name: str, *, purge: bool = False) -> Forgotten:
         """Release the agent without a domain. `purge` also deletes it from every release."""
-        from cfr_ray.pipeline import purge as purging
-        from cfr_ray.pipeline.revise import forget
         from cfr_ray.registry.review import Verdict
+        from cfr_ray.workflows import purge as purging
+        from cfr_ray.workflows.revise import forget
 
         registry = self._existing()
-        if not purge:
-            return Forgotten(**dict(self._released(*forget(registry, name, self._progress))))
-        head, report = purging.purge(registry, check_name(name, "domain"), self._progress)
+        with self._executors.distributed() as executor:
+            if not purge:
+                outcome = forget(registry, name, executor, self._progress)
+                return Forgotten(**dict(self._released(*outcome)))
+            head, report = purging.purge(
+                registry, check_name(name, "domain"), executor, self._progress
+            )
         served = registry.aliases().get("champion") == head.number
         verdict = Verdict(served, f"{name} is purged")
         return Forgotten(**dict(self._released(head, verdict)), purge=report)
 
     def reroute(self, overrides: Mapping[str, Any] | None = None) -> Released:
         """Release the same experts under other `router.*` settings. No backbone is loaded."""
-        from cfr_ray.pipeline.revise import reroute
+        from cfr_ray.workflows.revise import reroute
 
-        choices = Choices.of(None, overrides)
-        return self._released(*reroute(self._existing(), choices, self._progress))
+        requested = RequestedSettings.of(None, overrides)
+        with self._executors.distributed() as executor:
+            return self._released(*reroute(self._existing(), requested, executor, self._progress))
 
     def export(self, folder: StrPath, *, release: int | str = "champion") -> Exported:
         """Write a release as plain folders. As a `home`, they can ask, predict and serve."""
@@ -263,8 +291,8 @@ class Agent:
 
     def gc(self, keep: int) -> Collected:
         """Delete what neither the newest `keep` releases nor one with an alias needs."""
-        from cfr_ray.pipeline.locks import changing
         from cfr_ray.registry.history import collect
+        from cfr_ray.runtime.locks import changing
 
         if keep < 0:
             raise InputError("keep must not be negative.")
@@ -273,7 +301,7 @@ class Agent:
 
     def ui(self, port: int = 5000) -> AbstractContextManager[str]:
         """Run MLflow's pages within a `with` block, which receives their URL."""
-        from cfr_ray.registry.ui import mlflow_ui
+        from cfr_ray.workflows.ui import mlflow_ui
 
         return mlflow_ui(self._existing(), port)
 
@@ -286,19 +314,19 @@ class Agent:
         samples: bool = False,
     ) -> Check:
         """Read and check data as `learn` does, but for the limits that need the model."""
-        choices = Choices.of(config, overrides)
+        requested = RequestedSettings.of(config, overrides)
         stored = self._home.server or self._home.database.exists()
         if stored and (head := self._registry.head()):
-            settings = choices.resolve(head.manifest.defaults, new=config is None)[0]
+            settings = requested.resolve(head.manifest.defaults, new=config is None)[0]
         else:
-            settings = choices.resolve(choices.for_new_agent(lambda: False), new=True)[0]
+            settings = requested.resolve(requested.for_new_agent(lambda: False), new=True)[0]
         try:
             name, location = split_argument(data)
             files = find_files(location)
         except DataError as error:
             return Check(rows=0, test_rows=0, problems=[str(error)], warnings=[])
         with self._progress.stage("Checking") as advance:
-            checker = Checker(choices.for_domain(settings, name).reading, advance=advance)
+            checker = Checker(requested.for_domain(settings, name).reading, advance=advance)
             train, test = checker.domain(files)
         summaries = (
             SampleSummary(question=s.question, answer=s.answers[0], images=len(s.images))
@@ -311,6 +339,12 @@ class Agent:
             warnings=checker.warnings,
             samples=list(summaries) if samples else None,
         )
+
+    @cached_property
+    def _executors(self) -> Executors:
+        from cfr_ray.runtime.executors import Executors
+
+        return Executors()
 
     @cached_property
     def _registry(self) -> Registry:
@@ -347,14 +381,6 @@ class Agent:
             evaluation=evaluation_of(release),
             **more,
         )
-
-    def _loaded(self, settings: Settings) -> Engine:
-        from cfr_ray.engine import Engine
-        from cfr_ray.hardware import local_device
-
-        if self._engine is None:
-            self._engine = Engine(load_method(settings).runner(local_device()), settings.generate)
-        return self._engine
 
 
 def _listed(value: Any) -> list[Any]:

@@ -43,3 +43,7 @@ class StorageError(CfrError):
     """Something that the agent stored is missing, damaged or out of reach."""
 
     code = "storage"
+
+
+class ChangedMeanwhileError(StorageError):
+    """An alias moved while a release was being made, so that release would undo the move."""

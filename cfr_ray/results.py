@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 from datetime import datetime
-from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, ConfigDict
-
-if TYPE_CHECKING:
-    from cfr_ray.engine import Request
 
 
 class Result(BaseModel):
@@ -28,17 +24,6 @@ class Answer(Result):
     familiarity: float
     """Higher is more familiar. Like the scores, it compares only within one release."""
     release: int
-
-
-def answer_of(request: Request) -> Answer:
-    assert request.route is not None
-    return Answer(
-        answer=request.generation.text.strip() if request.generation else None,
-        expert=request.route.expert,
-        scores=request.route.scores,
-        familiarity=request.route.familiarity,
-        release=request.knowledge.release,
-    )
 
 
 class Predictions(Result):
@@ -64,6 +49,8 @@ class Status(Result):
     backbone: str
     domains: list[DomainStatus]
     router_sha256: str
+    problems: list[str] = []
+    """The release's missing or damaged files, and what to do. Only `status` looks for them."""
 
 
 class Spread(Result):

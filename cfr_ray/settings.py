@@ -1,254 +1,39 @@
-"""Every setting, typed and described. `configuration` says where the values come from."""
+"""`Settings` and its sections, for programs that build them. They are defined in `config`."""
 
-import io
-from typing import Any, Literal
-
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-    model_validator,
+from cfr_ray.config.settings import (
+    BackboneSettings,
+    CacheSettings,
+    ClusterSettings,
+    DataSettings,
+    DType,
+    EncodeSettings,
+    ExpertSettings,
+    GenerateSettings,
+    LearSettings,
+    ReviewSettings,
+    RouterSettings,
+    ScorerName,
+    Section,
+    ServeSettings,
+    Settings,
+    TrainSettings,
 )
 
-DType = Literal["auto", "float32", "bfloat16"]
-ScorerName = Literal[
-    "exact", "any", "choice", "numeric", "dcl-rs", "dcl-med", "dcl-ad", "dcl-sci", "dcl-fin"
+__all__ = [
+    "BackboneSettings",
+    "CacheSettings",
+    "ClusterSettings",
+    "DType",
+    "DataSettings",
+    "EncodeSettings",
+    "ExpertSettings",
+    "GenerateSettings",
+    "LearSettings",
+    "ReviewSettings",
+    "RouterSettings",
+    "ScorerName",
+    "Section",
+    "ServeSettings",
+    "Settings",
+    "TrainSettings",
 ]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid",
-        frozen=True,
-        allow_inf_nan=False,
-        use_attribute_docstrings=True,
-        coerce_numbers_to_str=True,
-    )
-
-
-class BackboneSettings(Section):
-    model: str = Field(default="HuggingFaceTB/SmolVLM-256M-Instruct", min_length=1)
-    """A model on the Hugging Face hub, or a folder."""
-    revision: str | None = None
-    """A branch, tag or commit. The first release pins the commit."""
-    image_size: PositiveInt | None = None
-    """Pixels a side. Null is the model's own size."""
-    tiling: bool = False
-    """Cut large images into tiles, where the model can. It costs many times the tokens."""
-    max_tokens: PositiveInt = 2048
-    """The longest row, images and answer included. The model's own limit also holds."""
-    dtype: DType = "auto"
-    """Precision for routing and answering. Auto is bfloat16 on a GPU and float32 on a CPU."""
-
-
-class ExpertSettings(Section):
-    rank: PositiveInt = 32
-    """Rank of the LoRA update on every linear layer of the language model."""
-    alpha: PositiveInt = 64
-    """The update is scaled by alpha / rank."""
-    dropout: float = Field(default=0.0, ge=0, lt=1)
-    """LoRA dropout."""
-    projector: bool = True
-    """Give the expert its own copy of the projector, where the domain has images."""
-    scope: Literal["all", "answer"] = "all"
-    """With `answer`, it has no projector and leaves the prompt alone, so routing is nearly free."""
-
-
-class LearSettings(Section):
-    isolate: bool = False
-    """Keep each domain's trained blocks with its expert: more storage, and no drift."""
-    blocks: PositiveInt = 3
-    """How many of each branch's last blocks train."""
-    width: PositiveInt = 500
-    """Output size of the expert's feature transform."""
-    pooling: Literal["class", "class+mean"] = "class+mean"
-    """The class token alone, or joined with the mean of the patches."""
-    taps: int = Field(default=3, ge=0)
-    """From how many frozen blocks the classifier also reads the mean patch. The poster's is 0."""
-    probe_start: bool = True
-    """Fit the classifier as a linear probe before training."""
-    probe_decay: PositiveFloat = 0.04
-    """The probe's L2 penalty."""
-    backbone_learning_rate: PositiveFloat = 5e-5
-    """The branches' peak rate. The expert's is train.learning_rate."""
-    mi_weight: float = Field(default=1.0, ge=0)
-    """Weight of MIBPA: old experts predict alike under the new and the frozen global branch."""
-    kl_weight: float = Field(default=0.01, ge=0)
-    """Weight of KLDBFA: the local features keep their distribution."""
-    hsic_weight: float = Field(default=1.0, ge=0)
-    """Weight of HSICBCO: the two branches stay independent."""
-
-
-class TrainSettings(Section):
-    epochs: PositiveInt = 3
-    """Passes over the training rows."""
-    max_steps: PositiveInt | None = None
-    """Stop after this many optimiser steps."""
-    batch_size: PositiveInt = 4
-    """Rows per optimiser step, over all workers."""
-    micro_batch_size: PositiveInt | None = None
-    """Most rows in one worker's forward pass. Lower it to save memory."""
-    optimizer: Literal["adamw", "sgd"] = "adamw"
-    """The optimiser."""
-    learning_rate: PositiveFloat = 5e-4
-    """The expert's peak rate."""
-    projector_learning_rate: PositiveFloat = 1e-3
-    """The peak rate of the expert's own projector."""
-    schedule: Literal["cosine", "constant"] = "cosine"
-    """How the rate falls after the warm-up."""
-    warmup: float = Field(default=0.03, ge=0, le=1)
-    """Share of the steps over which the rate rises."""
-    weight_decay: float = Field(default=0.0, ge=0)
-    """Weight decay."""
-    clip: float = Field(default=1.0, ge=0)
-    """Largest gradient norm. 0 turns clipping off."""
-    seed: int = Field(default=0, ge=0, lt=2**31)
-    """Seeds the expert's start, the row order and dropout."""
-    workers: PositiveInt = 1
-    """Ray Train workers, with a GPU each where there are GPUs."""
-    deepspeed: bool | None = None
-    """Train with DeepSpeed. Null means wherever it is installed."""
-    zero_stage: int = Field(default=2, ge=0, le=3)
-    """DeepSpeed's ZeRO stage."""
-    dtype: DType = "auto"
-    """Precision for training. Auto is bfloat16 where the hardware has it."""
-    gradient_checkpointing: bool = False
-    """Recompute activations in the backward pass, to save memory."""
-    checkpoint_minutes: float = Field(default=5, ge=0)
-    """Time between the checkpoints that an interrupted run resumes from."""
-
-
-class EncodeSettings(Section):
-    workers: PositiveInt | None = None
-    """Encoder actors. Null is one per GPU, or one per eight CPUs of a node."""
-    batch_size: PositiveInt = 8
-    """Rows or images per forward pass."""
-
-
-class RouterSettings(Section):
-    kind: Literal["gaussian", "ridge"] = "gaussian"
-    """A Gaussian per domain, or the CF-Router paper's ridge regression."""
-    ridge: PositiveFloat = 0.1
-    """Ridge: the λ of W = (G + λI)⁻¹P."""
-    view: Literal["prompt", "text", "image"] = "prompt"
-    """Ridge: the view that it reads. The paper's is `prompt`."""
-    shrinkage: PositiveFloat = 0.5
-    """Gaussian: the share of the mean variance that is added in every direction."""
-    own_share: float = Field(default=0.3, ge=0)
-    """Gaussian: the weight of a domain's own covariance beside the pooled one."""
-    small_domain_bonus: float = Field(default=3.0, ge=0)
-    """Gaussian: a domain's cost falls by this, divided by its rows."""
-    reject_rate: float = Field(default=0.005, ge=0, le=0.5)
-    """The share of a domain's own rows that may be turned away as unfamiliar. 0 turns none away."""
-    blend: float = Field(default=0.0, ge=0, le=1)
-    """Mix the top two experts when their scores are closer than this. 0 never mixes."""
-
-
-class GenerateSettings(Section):
-    max_tokens: PositiveInt = 128
-    """The longest answer, unless a request says otherwise."""
-    batch_size: PositiveInt = 16
-    """Most answers that one process generates at once."""
-    max_experts: int = Field(default=16, ge=2)
-    """Most experts that one process keeps in memory."""
-
-
-class DataSettings(Section):
-    columns: dict[Literal["question", "answer", "image", "id"], str] = {}
-    """The column or key for a role, as in `data.columns.answer=diagnosis`."""
-    question: str | None = None
-    """The question for rows that have none, such as images in class folders."""
-    images: str | None = None
-    """The folder that image paths start from. Null is the data file's folder."""
-    encoding: str = "utf-8"
-    """The text encoding of CSV, TSV and JSON files."""
-    holdout: float = Field(default=0.0, ge=0, lt=1)
-    """Share of the training rows to test on, in place of a test file."""
-    description: str | None = Field(default=None, max_length=1000)
-    """What the domain is about, for the prompted router of `cfr compare`."""
-    scorer: ScorerName = "exact"
-    """When a test answer counts as right."""
-    tolerance: float = Field(default=0.05, ge=0)
-    """The relative error that the numeric scorer allows."""
-
-    @field_validator("encoding")
-    @classmethod
-    def _known(cls, encoding: str) -> str:
-        try:
-            io.TextIOWrapper(io.BytesIO(), encoding)
-        except LookupError:
-            raise ValueError("no such text encoding") from None
-        return encoding
-
-
-class ReviewSettings(Section):
-    mode: Literal["auto", "manual"] = "auto"
-    """Auto makes a release champion if it passes the review. Manual waits for `cfr promote`."""
-    margin: float = Field(default=5.0, ge=0)
-    """The points of accuracy that an earlier domain may lose against the champion."""
-
-
-class ServeSettings(Section):
-    min_replicas: PositiveInt = 1
-    """Replicas when there is no load."""
-    max_replicas: PositiveInt | None = None
-    """Replicas at most. Null is one per GPU, or one per eight CPUs of a node."""
-    max_requests: PositiveInt = 256
-    """Requests in progress or waiting. One more gets a 429."""
-    upscale_seconds: float = Field(default=10, ge=0)
-    """How long the batches must be full before a replica is added."""
-    downscale_seconds: float = Field(default=300, ge=0)
-    """How long a replica must be spare before it is removed."""
-    poll_seconds: PositiveFloat = 2
-    """Time between looks at the alias."""
-    allow_no_key: bool = False
-    """Answer beyond loopback without CFR_API_KEY."""
-
-
-class ClusterSettings(Section):
-    gpus_per_worker: float | None = Field(default=None, ge=0, le=1)
-    """GPU share of each encoder, trainer and replica. Null is 1 if the cluster has GPUs."""
-
-
-class CacheSettings(Section):
-    dir: str | None = None
-    """A folder or URI that every node can reach. Null is `cache` in the home."""
-    max_gb: float | None = Field(default=None, ge=0)
-    """Room for encoded images. Others are encoded at each use. Null is 70% of the free disk."""
-
-
-class Settings(Section):
-    """All that decides how an agent learns and answers."""
-
-    method: Literal["cf-router", "lear"] = "cf-router"
-    """The continual-learning method."""
-    backbone: BackboneSettings = BackboneSettings()
-    expert: ExpertSettings = ExpertSettings()
-    lear: LearSettings = LearSettings()
-    train: TrainSettings = TrainSettings()
-    encode: EncodeSettings = EncodeSettings()
-    router: RouterSettings = RouterSettings()
-    generate: GenerateSettings = GenerateSettings()
-    data: DataSettings = DataSettings()
-    review: ReviewSettings = ReviewSettings()
-    serve: ServeSettings = ServeSettings()
-    cluster: ClusterSettings = ClusterSettings()
-    cache: CacheSettings = CacheSettings()
-    domains: dict[str, Any] = {}
-    """Any `train.*` or `data.*` setting for one domain, as in `domains.Med.train.epochs=3`."""
-
-    @model_validator(mode="after")
-    def _classifier_always_picks_one(self) -> "Settings":
-        if self.method == "lear" and (self.router.reject_rate or self.router.blend):
-            raise ValueError("LEAR needs router.reject_rate and router.blend at 0")
-        return self
-
-    @property
-    def reading(self) -> DataSettings:
-        """The data settings as the readers apply them. An image to classify needs no question."""
-        if self.method == "lear" and self.data.question is None:
-            return self.data.model_copy(update={"question": ""})
-        return self.data

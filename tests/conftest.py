@@ -16,8 +16,10 @@ os.environ.update(
 import pytest  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
-from cfr_ray import Agent  # noqa: E402
-from cfr_ray.process import collect_garbage_rarely  # noqa: E402
+from cfr_ray import Agent, Settings  # noqa: E402
+from cfr_ray.runtime import executors  # noqa: E402
+from cfr_ray.runtime.in_process import InProcess  # noqa: E402
+from cfr_ray.runtime.process import collect_garbage_rarely  # noqa: E402
 from tests import tiny  # noqa: E402
 
 collect_garbage_rarely()
@@ -27,10 +29,75 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Two workers share the tests, and only one of them learns the `trained` agent."""
+    """Of two workers, one has the shared Ray, and the other starts servers and whole commands."""
     for item in items:
-        group = "trained" if "trained" in item.fixturenames else "other"
+        needs = set(item.fixturenames)
+        if "ray_cluster" in needs:
+            group = "shared Ray"
+        elif "server" in needs or item.get_closest_marker("own_ray"):
+            group = "own Ray"
+        else:
+            group = item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
+    # The longest groups go first.
+    items.sort(key=lambda item: "Ray" not in item.get_closest_marker("xdist_group").args[0])
+
+
+@pytest.fixture(scope="session", autouse=True)
+def stages_in_process():
+    """The stages run in the test's own process, unless it asks for Ray."""
+    with pytest.MonkeyPatch.context() as patch:
+        real = executors.new_executor
+        patch.setattr(executors, "new_executor", InProcess)
+        yield real
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    from cfr_ray.runtime.ray_session import ray_session
+
+    with ray_session():
+        yield
+
+
+@pytest.fixture(scope="session")
+def warm_ray(ray_cluster, stages_in_process):
+    """One executor on Ray, whose workers stay alive from test to test."""
+    executor = stages_in_process()
+    close, executor.close = executor.close, lambda: None
+    yield executor
+    close()
+
+
+@pytest.fixture
+def on_ray(warm_ray, monkeypatch):
+    monkeypatch.setattr(executors, "new_executor", lambda: warm_ray)
+    return warm_ray
+
+
+@pytest.fixture
+def on_fresh_ray(warm_ray, stages_in_process, monkeypatch):
+    """Each call starts and stops its workers, as it does for a user."""
+    warm_ray.stop_workers()
+    monkeypatch.setattr(executors, "new_executor", stages_in_process)
+
+
+@pytest.fixture(scope="session")
+def runner_for():
+    def load(model, backbone=None, **sections):
+        settings = Settings(
+            backbone={"model": str(model), **(backbone or {})},
+            cluster={"gpus_per_worker": 0},
+            **sections,
+        )
+        return InProcess().model(settings).engine.runner
+
+    return load
+
+
+@pytest.fixture(scope="session")
+def runner(runner_for, llava):
+    return runner_for(llava)
 
 
 @pytest.fixture(scope="session")
@@ -57,14 +124,6 @@ def shared_data():
 
 
 @pytest.fixture(scope="session")
-def ray_cluster():
-    from cfr_ray.cluster import ray_session
-
-    with ray_session():
-        yield
-
-
-@pytest.fixture(scope="session")
 def domains(tmp_path_factory):
     root = tmp_path_factory.mktemp("domains")
     return {
@@ -77,7 +136,7 @@ def domains(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def trained(tmp_path_factory, ray_cluster, llava, domains):
+def trained(tmp_path_factory, llava, domains):
     """Release 1 knows bins, and release 2 colour as well. Tests only read this agent.
 
     The first domain's training rows are gone before the second is learned.

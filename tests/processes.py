@@ -26,6 +26,16 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def workers_named(title):
+    """Among the processes of the Ray that this one started."""
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            if title in "".join(process.cmdline()[:1]):
+                found.append(process)
+    return found
+
+
 class Family:
     """A process and its descendants, also those that outlive it."""
 

@@ -5,13 +5,16 @@ import pytest
 import torch
 
 from cfr_ray import Agent
+from cfr_ray.config.settings import Settings
 from cfr_ray.data.images import Picture
 from cfr_ray.data.sample import question_sample
-from cfr_ray.engine import Engine, Knowledge, Request
-from cfr_ray.method import Sampling, Weights, load_method
+from cfr_ray.data.weights import Weights
+from cfr_ray.inference.engine import Engine, Request
+from cfr_ray.inference.expert_set import ExpertSet
+from cfr_ray.inference.runner import Sampling
+from cfr_ray.methods.base import load_method
 from cfr_ray.routing.ridge import cholesky_solve
 from cfr_ray.routing.router import Route, Router
-from cfr_ray.settings import Settings
 from tests import tiny
 from tests.cluster.loopback import ROOT
 from tests.plain import Plain
@@ -50,12 +53,12 @@ def test_mixed_experts_answer_as_peft_does_on_a_cpu(llava, tmp_path):
         name: Weights(name, {file.name: file.read_bytes() for file in folder.iterdir()}.copy)
         for name, folder in folders.items()
     }
-    knowledge = Knowledge(1, Router((), settings.router, {}), experts)
+    expert_set = ExpertSet(1, Router((), settings.router, {}), experts, 128)
     asked = [("a", "what colour"), ("b", "which bin is this the sign of"), ("a", "say")]
     requests = [
         Request(
             question_sample(text, [Picture("red", tiny.png())]),
-            knowledge,
+            expert_set,
             sampling=Sampling(6),
             route=Route({name: 1.0}, {}, 0.0),
         )
@@ -67,7 +70,7 @@ def test_mixed_experts_answer_as_peft_does_on_a_cpu(llava, tmp_path):
 
 
 @gpu
-def test_two_domains_share_a_gpu_in_bfloat16(ray_cluster, llava, domains, tmp_path):
+def test_two_domains_share_a_gpu_in_bfloat16(on_fresh_ray, llava, domains, tmp_path):
     agent = Agent(home=tmp_path)
     overrides = {
         **tiny.LASTING,
@@ -80,3 +83,14 @@ def test_two_domains_share_a_gpu_in_bfloat16(ray_cluster, llava, domains, tmp_pa
     }
     agent.learn(domains["bins"], domains["colour"], config="cpu", overrides=overrides)
     assert agent.evaluate().metrics["MFN"] > 80
+
+
+@gpu
+def test_workers_that_are_idle_hold_no_weights_on_the_gpu(on_fresh_ray, domains, tmp_path):
+    before = torch.cuda.mem_get_info()[0]
+    with Agent(home=tmp_path) as agent:
+        agent.learn(domains["bins"], config="cpu", overrides={"train.max_steps": 1})
+        first = torch.cuda.mem_get_info()[0]
+        agent.learn(domains["colour"], overrides={"train.max_steps": 1})
+        # The two CUDA contexts stay. The model's 0.5 GB do not pile up from domain to domain.
+        assert first - torch.cuda.mem_get_info()[0] < 2e8 < before - first

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import mlflow
 import pytest
 
 from cfr_ray import Agent
@@ -24,7 +25,7 @@ def test_format_1_answers(stored, folder):
         assert agent.ask(question, tiny.png("green")).answer == expected
 
 
-def test_format_1_moments_and_records_make_a_new_release(stored, ray_cluster):
+def test_format_1_moments_and_records_make_a_new_release(stored):
     released = Agent(home=stored / "home").reroute()
     assert (released.champion, released.evaluation.matrix[-1]) == (3, [100, 100])
 
@@ -32,3 +33,16 @@ def test_format_1_moments_and_records_make_a_new_release(stored, ray_cluster):
 def test_format_1_classifies(stored, monkeypatch):
     monkeypatch.setenv("CFR_BACKBONE_FOLDER", str(stored / "vit"))
     assert Agent("lear", stored / "home").ask(images=tiny.png("green")).answer == "no"
+
+
+def test_format_1_domains_are_skipped_when_learned_again(stored):
+    """So their rows and settings still give the fingerprint that was stored."""
+    data = tiny.write_domain(stored / "colour", "what colour", ["red", "green", "blue"])
+    assert Agent(home=stored / "home").learn(data, overrides=tiny.TRAINING).learned == []
+
+
+def test_the_mlflow_model_of_format_1_loads(stored, monkeypatch):
+    Agent(home=stored / "home").status()  # Opening a copy points it at its own artifacts.
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{stored}/home/mlflow.db")
+    model = mlflow.pyfunc.load_model("models:/default@champion")
+    assert model.predict([{"question": "what colour", "image": tiny.png()}]).answer[0] == "red"

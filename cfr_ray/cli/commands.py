@@ -17,8 +17,8 @@ from cfr_ray.cli.options import (
     command,
     overrides,
 )
-from cfr_ray.process import wait_for_stop
 from cfr_ray.results import Done, Result
+from cfr_ray.runtime.process import wait_for_stop
 
 app = Typer(
     help="Teach one frozen model new domains, one at a time, without forgetting.",
@@ -37,7 +37,7 @@ def demo(
     ),
 ) -> Result:
     """Learn two image domains with a real model, and see the first stay intact."""
-    from cfr_ray.demo import run_demo
+    from cfr_ray.workflows.demo import run_demo
 
     return run_demo(agent, data)
 

@@ -94,6 +94,8 @@ def _status(result: Status) -> None:
         f"Champion: {result.champion or 'none'}. Challenger: {result.challenger or 'none'}. "
         f"Router: {result.router_sha256[:12]}."
     )
+    for problem in result.problems:
+        say(f"Problem: {problem}")
 
 
 @show.register

@@ -16,8 +16,8 @@ import typer
 from cfr_ray.cli import display
 from cfr_ray.cli.commands import app
 from cfr_ray.errors import CfrError, InputError
-from cfr_ray.process import collect_garbage_rarely, redirected
 from cfr_ray.results import Check, Result
+from cfr_ray.runtime.process import collect_garbage_rarely, redirected
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -1,45 +1,69 @@
 """One pass over a domain that finds every problem, for `check` and `learn` alike."""
 
-import os
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
-from itertools import islice
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice, starmap
 
 import numpy as np
 
-from cfr_ray.data.image_files import ImageFiles, read_image
+from cfr_ray.config.settings import DataSettings
+from cfr_ray.data.chunk_check import CheckedChunk, Scan, check_chunk
 from cfr_ray.data.location import Location
-from cfr_ray.data.problems import Problems
-from cfr_ray.data.reading import Ignored, Problem, read_samples
-from cfr_ray.data.rows import Rows, Spool
-from cfr_ray.data.sample import Sample
+from cfr_ray.data.problems import Problem, Problems
+from cfr_ray.data.reading import Chunk, columns_of
+from cfr_ray.data.rows import ROW, Rows
+from cfr_ray.data.sample_blocks import Block, Spool
 from cfr_ray.data.sources import DomainFiles, Source
 from cfr_ray.errors import DataError
-from cfr_ray.settings import DataSettings
 
-Checked = tuple[Sample, list[bytes]]
+Reader = Callable[[Sequence[Scan]], Iterable[CheckedChunk]]
+"""Checks every chunk of these scans, and gives them in any order."""
+
+_SECONDS_BEFORE_PROCESSES = 0.5
+"""About what it takes to start them, so a small domain is done sooner without."""
+
+
+def read_on_all_cores(scans: Sequence[Scan]) -> Iterator[CheckedChunk]:
+    """The reader that needs no Ray and no cache."""
+    chunks, spool = chain.from_iterable(scan.chunks() for scan in scans), Spool()
+    for checked in _check_chunks(chunks):
+        checked.block = spool.add(checked.block)
+        yield checked
+
+
+def _check_chunks(chunks: Iterator[tuple[Scan, Chunk]]) -> Iterator[CheckedChunk]:
+    deadline = time.monotonic() + _SECONDS_BEFORE_PROCESSES
+    for checked in starmap(check_chunk, chunks):
+        yield checked
+        if time.monotonic() > deadline:
+            break
+    if following := next(chunks, None):
+        import joblib  # Unlike multiprocessing, it never runs the caller's script again.
+
+        calls = starmap(joblib.delayed(check_chunk), chain([following], chunks))
+        yield from joblib.Parallel(-1, return_as="generator", batch_size=1)(calls)
 
 
 @dataclass
 class Checker:
     settings: DataSettings
-    inspect: Callable[..., None] | None = None
-    """A method's `inspect`, which adds the backbone's limits."""
+    read: Reader = read_on_all_cores
     advance: Callable[[int], None] = lambda rows: None
     problems: Problems = field(default_factory=Problems)
     warnings: list[str] = field(default_factory=list)
 
     def domain(self, files: DomainFiles) -> tuple[Rows, Rows]:
         """Return the good training rows and the good test rows."""
-        location = files.location
-        train = self.rows(files.train, training=True)
-        if self.settings.holdout and len(train):
-            train, test = train.hold_out(self.settings.holdout)
+        location, share = files.location, self.settings.holdout
+        train, test = self._splits(
+            [Scan(source, self.settings, training=True) for source in files.train],
+            [Scan(source, self.settings) for source in (() if share else files.test)],
+        )
+        if share and len(train):
+            train, test = train.hold_out(share)
             if files.test:
                 self.warnings.append(f"{location}: data.holdout replaces its own test rows.")
-        else:
-            test = self.rows(files.test)
         if not len(train) and not self.problems.fatal:
             message = f"empty domain: it has no {'good ' * bool(self.problems)}training rows"
             self.problems.add(Problem(str(location), message, whole_file=True))
@@ -56,17 +80,7 @@ class Checker:
     def rows(
         self, sources: Iterable[Source], *, answers: bool = True, training: bool = False
     ) -> Rows:
-        spool = Spool()
-        for source in sources:
-            for sample, digests in self._checked(source, answers):
-                try:
-                    if self.inspect:
-                        images = tuple(map(read_image, sample.images))
-                        self.inspect(replace(sample, images=images), answers=training)
-                    spool.add(sample, digests)
-                except DataError as error:
-                    self.problems.add(Problem(sample.place, str(error)))
-        return Rows.of(spool)
+        return self._splits([Scan(each, self.settings, answers, training) for each in sources])[0]
 
     def insist(self, *, skip_bad_rows: bool) -> None:
         """Raise unless the rows found may be learned."""
@@ -74,35 +88,27 @@ class Checker:
             advice = [] if self.problems.fatal else ["Fix the data, or pass --skip-bad-rows."]
             raise DataError("\n".join(self.problems.texts() + advice))
 
-    def _checked(self, source: Source, answers: bool) -> Iterator[Checked]:
-        images = ImageFiles(source, self.settings.images)
+    def _splits(self, *splits: list[Scan]) -> list[Rows]:
+        """Read all of these in one pass."""
+        scans = [scan for split in splits for scan in split]
+        chunks: dict[str, list[CheckedChunk]] = {scan.id: [] for scan in scans}
+        for checked in self.read(scans):
+            chunks[checked.scan.id].append(checked)
+            self.advance(checked.size)
+        for scan in scans:
+            chunks[scan.id].sort(key=lambda checked: checked.number)
+            self._report(scan, chunks[scan.id])
+        return [_joined([each for scan in split for each in chunks[scan.id]]) for split in splits]
 
-        def check(sample: Sample) -> Checked | Problem:
-            try:
-                found = [images.check(picture) for picture in sample.images]
-            except DataError as error:
-                return Problem(sample.place, str(error))
-            return replace(sample, images=tuple(p for p, _ in found)), [d for _, d in found]
-
-        ignored: list[str] = []
-        items = read_samples(source, self.settings, answers=answers)
-        cores = os.cpu_count() or 1
-        with ThreadPoolExecutor(cores) as pool:  # Pillow decodes without the interpreter lock.
-            while batch := list(islice(items, 32 * cores)):
-                decoding = pool.map(check, [s for s in batch if isinstance(s, Sample) and s.images])
-                for item in batch:
-                    if isinstance(item, Ignored):
-                        ignored.append(item.name)
-                    elif isinstance(item, Problem):
-                        self.problems.add(item)
-                    elif not item.images:
-                        yield item, []
-                    elif isinstance(result := next(decoding), Problem):
-                        self.problems.add(result)
-                    else:
-                        yield result
-                self.advance(len(batch))
-        if ignored:
+    def _report(self, scan: Scan, chunks: Sequence[CheckedChunk]) -> None:
+        for checked in chunks:
+            self.problems.extend(checked.problems)
+        source, keys = scan.source, {key for checked in chunks for key in checked.keys}
+        read_whole = not chunks[-1].problems.fatal
+        absent = columns_of(source, self.settings).absent(keys)
+        if scan.answers and keys and read_whole and absent:
+            self.problems.add(Problem(source.label, f"no such column: {absent}", whole_file=True))
+        if ignored := [name for checked in chunks for name in checked.ignored]:
             self.warnings.append(
                 f"{source.location}: ignored {len(ignored):,} files that are not images, "
                 f"such as {ignored[0]}."
@@ -125,3 +131,11 @@ class Checker:
                 f"{location}: test rows that also occur in training, which flatters the score: "
                 f"{len(seen):,} of {len(test):,} ({places})."
             )
+
+
+def _joined(chunks: Sequence[CheckedChunk]) -> Rows:
+    blocks: list[Block] = [checked.block for checked in chunks]
+    index = np.concatenate([np.empty(0, ROW), *(checked.index for checked in chunks)])
+    index["block"] = np.repeat(range(len(chunks)), [len(checked.index) for checked in chunks])
+    links = [pair for checked in chunks for pairs in checked.links.values() for pair in pairs]
+    return Rows(index, blocks, links, any(checked.scan.is_local for checked in chunks))

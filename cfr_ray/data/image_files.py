@@ -22,6 +22,9 @@ def read_image(picture: Picture) -> Picture:
         return picture
     file = Location.of(picture.uri or picture.name)
     try:
+        if picture.span:
+            with file.open() as images:
+                return replace(picture, data=images.read_at(*picture.span))
         if not file.is_file():
             raise DataError(f"image not found: {picture.name}")
         if file.size() > MAX_IMAGE_BYTES:
@@ -29,6 +32,13 @@ def read_image(picture: Picture) -> Picture:
         return replace(picture, data=file.read())
     except OSError as error:
         raise DataError(f"unreadable image: {picture.name} ({error})") from None
+
+
+def file_size(picture: Picture) -> int:
+    """Of a checked picture, without reading it."""
+    if picture.span:
+        return picture.span[0]
+    return Location.of(picture.uri).size() if picture.uri else len(picture.data or b"")
 
 
 def picture_of(image: ImageInput) -> Picture:
@@ -40,12 +50,11 @@ def picture_of(image: ImageInput) -> Picture:
         image = file.getvalue()
     picture = Picture("the image", image) if isinstance(image, bytes) else Picture(os.fspath(image))
     picture = read_image(picture)
-    picture.load()
-    return picture
+    return replace(picture, size=picture.load().size)
 
 
 class ImageFiles:
-    """The images of one source. Safe to call from several threads."""
+    """The images of one source. It remembers the files that it has checked."""
 
     def __init__(self, source: Source, root: str | None) -> None:
         folder = source.location.parent
@@ -59,17 +68,15 @@ class ImageFiles:
         self._lookalikes = lru_cache(256)(_by_stem)
 
     def check(self, picture: Picture) -> tuple[Picture, bytes]:
-        """Decode the image, and return where it is with its digest."""
+        """Decode the image, and return it with its place and size, and its digest."""
         if picture.data is None:
             return self._check_file(picture.name)
-        picture.load()
-        return picture, picture.digest
+        return replace(picture, size=picture.load().size), picture.digest
 
     def _read_and_decode(self, name: str) -> tuple[Picture, bytes]:
         found = Picture(name, uri=str(self._find(name)))
         whole = read_image(found)
-        whole.load()
-        return found, whole.digest
+        return replace(found, size=whole.load().size), whole.digest
 
     def _find(self, name: str) -> Location:
         path = name.replace("\\", "/")

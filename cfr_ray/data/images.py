@@ -4,7 +4,7 @@ import base64
 import hashlib
 import io
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -27,6 +27,12 @@ class Picture:
     """The encoded file, once it has been read."""
     uri: str | None = None
     """Where the file was found, unless the row holds it."""
+    span: tuple[int, int] | None = None
+    """The size and offset of the image, where `uri` is a cache file that holds several."""
+    size: tuple[int, int] | None = field(default=None, compare=False)
+    """The width and height, once it has been checked."""
+    decoded: Image.Image | None = field(default=None, compare=False, repr=False)
+    """What `load` returns, where another process has done the decoding."""
 
     @classmethod
     def from_data_uri(cls, uri: str, name: str) -> "Picture":
@@ -44,6 +50,8 @@ class Picture:
 
     def load(self) -> Image.Image:
         """Decode to upright 8-bit RGB."""
+        if self.decoded is not None:
+            return self.decoded
         try:
             with warnings.catch_warnings(action="ignore"):
                 image: Image.Image = Image.open(io.BytesIO(self.data or b""), formats=FORMATS)

@@ -107,9 +107,12 @@ class Location:
         with self.create() as file:
             file.write(data)
 
-    def rename(self, target: "Location") -> None:
-        system, path = self.resolved
-        system.move(path, target.resolved[1])
+    def write_whole(self, data: bytes) -> None:
+        """Write under a hidden name and then rename, so that no reader finds half a file."""
+        draft = self.parent / f".{self.name}"
+        draft.write(data)
+        system, path = draft.resolved
+        system.move(path, self.resolved[1])
 
     def delete_file(self) -> None:
         system, path = self.resolved

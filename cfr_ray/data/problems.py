@@ -1,11 +1,23 @@
 """Problems gathered over a whole pass, and told by kind."""
 
 from collections import Counter, defaultdict
-
-from cfr_ray.data.reading import Problem
+from dataclasses import dataclass
 
 _IN_FULL = 10
 _BY_NUMBER = 200
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    place: str
+    message: str
+    """Its kind, a colon, and the particulars."""
+    whole_file: bool = False
+    """The rest of the file is unread, so skipping bad rows cannot get past it."""
+
+    @property
+    def kind(self) -> str:
+        return self.message.partition(":")[0]
 
 
 class Problems:
@@ -23,6 +35,12 @@ class Problems:
         self.bad_rows.update([] if problem.whole_file else [problem.kind])
         if len(first := self._first[problem.kind]) < _BY_NUMBER:
             first.append(problem)
+
+    def extend(self, later: "Problems") -> None:
+        self.fatal |= later.fatal
+        self.bad_rows += later.bad_rows
+        for kind, first in later._first.items():
+            self._first[kind] = (self._first[kind] + first)[:_BY_NUMBER]
 
     def texts(self) -> list[str]:
         """One text per kind: its count, its first rows in full, and the numbers of the next."""

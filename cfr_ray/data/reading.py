@@ -1,32 +1,23 @@
-"""A source's rows as samples, with their images still unread."""
+"""Cutting a source into chunks of parsed rows, which can then be checked side by side."""
 
 import io
+import pickle
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from cfr_ray.config.settings import DataSettings
 from cfr_ray.data.columns import Columns
 from cfr_ray.data.images import SUFFIXES as IMAGE_SUFFIXES
 from cfr_ray.data.json_rows import Numbered, json_rows
-from cfr_ray.data.layouts import no_answer, to_sample
 from cfr_ray.data.location import Location
-from cfr_ray.data.sample import Sample
+from cfr_ray.data.problems import Problem
 from cfr_ray.data.sources import Source
 from cfr_ray.data.table_rows import csv_rows, parquet_rows, xlsx_rows
 from cfr_ray.errors import DataError
-from cfr_ray.settings import DataSettings
 
-
-@dataclass(frozen=True, slots=True)
-class Problem:
-    place: str
-    message: str
-    """Its kind, a colon, and the particulars."""
-    whole_file: bool = False
-    """The rest of the file is unread, so skipping bad rows cannot get past it."""
-
-    @property
-    def kind(self) -> str:
-        return self.message.partition(":")[0]
+# Chunks start small, so that a small file still fills every core, and grow to cut the overhead.
+_FEWEST_ROWS, _MOST_ROWS, _GROWTH = 64, 4096, 8
+_MOST_BYTES = 16 * 2**20
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,47 +27,52 @@ class Ignored:
     name: str
 
 
-def read_samples(
-    source: Source, settings: DataSettings, *, answers: bool
-) -> Iterator[Sample | Problem | Ignored]:
-    """Go on past a bad row. `answers` makes a row without one a problem."""
-    where = source.location
-    label = f"{where.parent.name}/{where.name}"
-    columns = Columns({} if source.is_tree else {str(k): v for k, v in settings.columns.items()})
-    keys: set[str] = set()
+@dataclass(frozen=True)
+class Chunk:
+    """Consecutive rows of one source."""
+
+    number: int
+    rows: list[bytes]
+    """Each is a pickle of the row's number, and its fields, a `DataError` or an `Ignored`."""
+    problem: Problem | None = None
+    """Why the file cannot be read beyond these rows."""
+
+
+def columns_of(source: Source, settings: DataSettings) -> Columns:
+    return Columns({} if source.is_tree else {str(k): v for k, v in settings.columns.items()})
+
+
+def read_chunks(source: Source, settings: DataSettings) -> Iterator[Chunk]:
+    """Yield at least one chunk. The cuts depend on the file's content alone."""
+    where, columns = source.location, columns_of(source, settings)
+    rows: list[bytes] = []
+    number = done = size = 0
+    message = None
     try:
-        rows = _tree(where) if source.is_tree else _file(where, settings, columns)
-        for number, fields in rows:
-            place = f"{label} row {number}"
-            if isinstance(fields, Ignored):
-                yield fields
-                continue
-            try:
-                if isinstance(fields, DataError):
-                    raise fields
-                keys.update(fields if settings.columns else ())
-                sample = to_sample(fields, columns, settings.question, number, place)
-                if not source.holds(sample.images[0].name if sample.images else ""):
-                    continue
-                if answers and not sample.answers:
-                    if source.is_tree:
-                        raise DataError(f"no answer: {sample.id} is in no class folder")
-                    raise no_answer(fields, columns)
-                yield sample
-            except DataError as error:
-                yield Problem(place, str(error))
-        if answers and keys and (absent := columns.absent(keys)):
-            raise DataError(f"no such column: {absent}")
+        for row in _tree(where) if source.is_tree else _file(where, settings, columns):
+            full = min(max(done // _GROWTH, _FEWEST_ROWS), _MOST_ROWS)
+            if len(rows) >= full or size >= _MOST_BYTES:
+                yield Chunk(number, rows)
+                number, done, rows, size = number + 1, done + len(rows), [], 0
+            rows.append(_pickled(row))
+            size += len(rows[-1])
     except UnicodeError as error:
         message = (
             f"not {settings.encoding.upper()} text: {error}. Save it as UTF-8, or name its "
             "encoding, as in --set data.encoding=cp1252 or utf-16"
         )
-        yield Problem(label, message, whole_file=True)
     except OSError as error:
-        yield Problem(label, f"unreadable file: {error}", whole_file=True)
+        message = f"unreadable file: {error}"
     except DataError as error:
-        yield Problem(label, str(error), whole_file=True)
+        message = str(error)
+    yield Chunk(number, rows, Problem(source.label, message, whole_file=True) if message else None)
+
+
+def _pickled(row: tuple[int, object]) -> bytes:
+    try:
+        return pickle.dumps(row)
+    except RecursionError:
+        return pickle.dumps((row[0], DataError("not valid JSON: nested too deeply")))
 
 
 def _file(location: Location, settings: DataSettings, columns: Columns) -> Iterator[Numbered]:

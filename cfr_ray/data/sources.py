@@ -24,6 +24,11 @@ class Source:
     split: str | None = None
     """Keep only the rows whose image is under this folder, or for "" under no test folder."""
 
+    @property
+    def label(self) -> str:
+        """Its name in messages."""
+        return f"{self.location.parent.name}/{self.location.name}"
+
     def holds(self, image: str) -> bool:
         top = image.replace("\\", "/").removeprefix("./").partition("/")[0].lower()
         return self.split is None or self.split == (top if top in _TEST_SPLITS else "")

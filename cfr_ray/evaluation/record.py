@@ -4,27 +4,40 @@ import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import safetensors.numpy
 from pydantic import BaseModel
 
 from cfr_ray.data.rows import Rows
+from cfr_ray.data.weights import Files, Mix
 from cfr_ray.evaluation.scorers import Scorer, row_kind
-from cfr_ray.method import Files, Mix, Weights
 from cfr_ray.routing.moments import Features
 
 
-def answerer(mix: Mix, shared: Weights | None) -> str:
+def answerer(mix: Mix) -> str:
     """Name the weights behind an answer, so that it is never computed twice."""
     experts = "+".join(f"{expert.checksum[:16]}*{share:.3f}" for expert, share in mix) or "base"
+    shared = mix[0][0].shared if mix else None
     return f"{experts}@{shared.checksum[:16]}" if shared else experts
+
+
+class StoredAnswer(NamedTuple):
+    text: str
+    tokens: int
+    """Its length, which is the `generate.max_tokens` of its time if it was cut short."""
+    cut: bool
+
+    def holds_under(self, max_tokens: int) -> bool:
+        """Whether greedy decoding under this limit gives the same text."""
+        return self.tokens == max_tokens if self.cut else self.tokens <= max_tokens
 
 
 @dataclass
 class Record:
     features: Features
     references: list[list[str]]
-    answers: list[dict[str, str]]
+    answers: list[dict[str, StoredAnswer]]
     """Per row, by `answerer`."""
     kinds: list[str] = field(default_factory=list)
     """Per row, its `row_kind`."""
@@ -37,18 +50,34 @@ class Record:
         references = [list(sample.answers) for sample in rows]
         return cls(features, references, [{} for _ in references], [*map(row_kind, rows)])
 
+    def answer(self, row: int, mix: Mix, max_tokens: int) -> str | None:
+        stored = self.answers[row].get(answerer(mix))
+        return stored.text if stored and stored.holds_under(max_tokens) else None
+
     def dump_features(self) -> Files:
         return {"features.safetensors": safetensors.numpy.save(self.features)}
 
     def dump_answers(self) -> Files:
-        rows = {"references": self.references, "answers": self.answers}
+        texts = [{key: answer.text for key, answer in row.items()} for row in self.answers]
+        lengths = [{key: answer[1:] for key, answer in row.items()} for row in self.answers]
+        rows = {"references": self.references, "answers": texts}
         rows |= {"kinds": self.kinds} if any(self.kinds) else {}
-        return {"answers.json": json.dumps(rows, sort_keys=True).encode()}
+        files = {"answers.json": rows, "lengths.json": lengths}
+        return {name: json.dumps(value, sort_keys=True).encode() for name, value in files.items()}
 
     @classmethod
-    def load(cls, features: Mapping[str, bytes], answers: Mapping[str, bytes]) -> "Record":
+    def load(
+        cls, features: Mapping[str, bytes], answers: Mapping[str, bytes], max_tokens: int
+    ) -> "Record":
+        """An answer with no stored length holds only under `max_tokens`, its release's limit."""
+        rows = json.loads(answers["answers.json"])
+        lengths = json.loads(answers.get("lengths.json", b"null")) or [{}] * len(rows["answers"])
+        stored = [
+            {k: StoredAnswer(text, *sizes.get(k, (max_tokens, True))) for k, text in row.items()}
+            for row, sizes in zip(rows["answers"], lengths, strict=True)
+        ]
         arrays = safetensors.numpy.load(features["features.safetensors"])
-        return cls(arrays, **json.loads(answers["answers.json"]))
+        return cls(arrays, rows["references"], stored, rows.get("kinds", []))
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
+from cfr_ray.data.weights import Files, Weights
 from cfr_ray.errors import StorageError
-from cfr_ray.method import Files, Weights
 
 
 def checksum(files: Files) -> str:
@@ -107,7 +107,7 @@ class Artifacts:
     def write(self, files: Files) -> str:
         """Store these files unless they are there and whole, and return their checksum."""
         digest = checksum(files)
-        if not (digest in self.checksums() and self._holds(digest)):
+        if digest not in self.checksums() or self.fault(digest, "an artifact"):
             self.shelf.write(f"{self.folder}/{digest}", files)
         return digest
 
@@ -119,8 +119,7 @@ class Artifacts:
         if checksum(files) != digest:
             raise StorageError(
                 f"The files of {what} are damaged: artifact {digest} "
-                f"({', '.join(sorted(files))}) does not match its checksum. "
-                "Restore it from a backup."
+                f"({', '.join(sorted(files))}) does not match its checksum."
             )
         return files
 
@@ -133,11 +132,13 @@ class Artifacts:
     def delete(self, digest: str) -> None:
         self.shelf.delete(f"{self.folder}/{digest}")
 
-    def _holds(self, digest: str) -> bool:
+    def fault(self, digest: str, what: str) -> str | None:
+        """Why it cannot be read, if it cannot."""
         try:
-            return bool(self.read(digest, "an artifact"))
-        except StorageError:
-            return False
+            self.read(digest, what)
+        except StorageError as error:
+            return f"{str(error).rstrip('.')}."
+        return None
 
 
 def _read_folder(folder: Path) -> Files:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+from cfr_ray.config.settings import Settings
 from cfr_ray.registry.store import Registry
 from cfr_ray.registry.tracking import finish_run, runs_tagged
 from cfr_ray.results import Comparison
-from cfr_ray.settings import Settings
 
 _KEY_TAG, _FILE = "cfr.comparison", "comparison.json"
 

@@ -6,8 +6,8 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
+from cfr_ray.data.weights import Files
 from cfr_ray.errors import InputError, NotFoundError, StorageError
-from cfr_ray.method import Files
 from cfr_ray.registry.artifacts import Artifacts, DiskShelf
 from cfr_ray.registry.home import EXPORT_FILE
 from cfr_ray.registry.manifest import MANIFEST_FILE, Manifest, Release

@@ -5,7 +5,9 @@ from datetime import UTC, datetime
 from typing import Any
 
 from cfr_ray.errors import InputError, NotFoundError
+from cfr_ray.registry.damage import require_whole
 from cfr_ray.registry.manifest import Release
+from cfr_ray.registry.review import WAITING
 from cfr_ray.registry.store import CHALLENGER, CHAMPION, ENDED_TAG, MANIFEST_TAG, Registry, pages
 from cfr_ray.registry.tracking import runs_tagged
 from cfr_ray.results import Collected, ReleaseSummary
@@ -29,7 +31,7 @@ def summaries(registry: Registry) -> list[ReleaseSummary]:
             release=int(version.version),
             created=datetime.fromtimestamp(version.creation_timestamp // 1000, UTC),
             change=version.tags.get("change"),
-            review=version.tags.get("review"),
+            review=_review(version, aliases),
             aliases=sorted(alias for alias, n in aliases.items() if n == int(version.version)),
             ended=version.tags.get(ENDED_TAG),
         )
@@ -37,11 +39,35 @@ def summaries(registry: Registry) -> list[ReleaseSummary]:
     ]
 
 
+def _review(version: Any, aliases: dict[str, int]) -> str | None:
+    """A tag says "Waiting" until we change it, but an alias can also move in MLflow's pages."""
+    review, number = version.tags.get("review"), int(version.version)
+    if not (review or "").startswith(WAITING):
+        return str(review) if review else None
+    if aliases.get(CHAMPION) == number:
+        return str(review.replace(WAITING, "Promoted", 1))
+    if aliases.get(CHALLENGER) != number:
+        return str(review.replace(WAITING, "Not promoted", 1))
+    return str(review)
+
+
+def end_wait(registry: Registry, number: int, outcome: str) -> None:
+    """Say in MLflow what became of a release that was waiting for a promotion."""
+    with registry.mlflow() as client:
+        version = client.get_model_version(registry.agent, str(number))
+        if (review := version.tags.get("review", "")).startswith(WAITING):
+            tag = review.replace(WAITING, outcome, 1)
+            client.set_model_version_tag(registry.agent, str(number), "review", tag)
+            description = version.description.replace(f"\n{WAITING}", f"\n{outcome}", 1)
+            client.update_model_version(registry.agent, str(number), description)
+
+
 def promote(registry: Registry, reference: int | str) -> Release:
     """Move `champion` alone, as MLflow's own pages do."""
     release = registry.release(reference)
-    release.knowledge()
+    require_whole(release)
     registry.point(CHAMPION, release.number)
+    end_wait(registry, release.number, "Promoted")
     return release
 
 
@@ -49,8 +75,9 @@ def rollback(registry: Registry) -> Release:
     champion = registry.find(CHAMPION)
     if champion is None:
         raise InputError("There is no champion to go back to.")
-    if registry.number(CHALLENGER) != champion.number:
+    if (waiting := registry.number(CHALLENGER)) != champion.number:
         registry.point(CHALLENGER, champion.number)
+        end_wait(registry, waiting, "Discarded")
         return champion
     if champion.manifest.parent is None:
         raise InputError(f"Release {champion.number} is the first, so there is none before it.")
@@ -58,6 +85,7 @@ def rollback(registry: Registry) -> Release:
         earlier = registry.release(champion.manifest.parent)
     except NotFoundError as error:
         raise InputError(f"Cannot go back from release {champion.number}. {error}") from None
+    require_whole(earlier)
     # In this order, a crash leaves a waiting challenger, which a second rollback discards.
     registry.point(CHAMPION, earlier.number)
     registry.point(CHALLENGER, earlier.number)

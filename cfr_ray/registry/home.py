@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from cfr_ray.data.job_folder import refuse_temporary
 from cfr_ray.errors import InputError
-from cfr_ray.job_folder import refuse_temporary
 
 EXPORT_FILE = "export.json"
 

@@ -3,22 +3,25 @@
 import json
 from dataclasses import dataclass, replace
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
-from cfr_ray.configuration import Choices
-from cfr_ray.data.checking import Checker
+from cfr_ray.config.requested import RequestedSettings
+from cfr_ray.config.settings import STORED, DataSettings, Settings
+from cfr_ray.config.stored import known_section, known_settings
+from cfr_ray.data.checking import Checker, Reader
 from cfr_ray.data.location import Location
 from cfr_ray.data.rows import Rows
 from cfr_ray.data.sources import Source
-from cfr_ray.engine import Knowledge
+from cfr_ray.data.weights import Files, Weights
 from cfr_ray.errors import StorageError
 from cfr_ray.evaluation.record import Score
-from cfr_ray.method import Files, load_method
+from cfr_ray.inference.expert_set import ExpertSet
 from cfr_ray.registry.artifacts import Artifacts
 from cfr_ray.routing.router import Router
-from cfr_ray.settings import DataSettings, Settings
 
 FORMAT = 1
+"""Readers ignore keys that they do not know. So a change that they must understand, such as a new
+kind of artifact or a setting that alters answers, raises this for the releases that use it."""
 MANIFEST_FILE = "manifest.json"
 _PER_CALL = ("data.", "generate.", "encode.", "serve.", "cluster.", "cache.")
 
@@ -38,15 +41,14 @@ class StoredTest(BaseModel, frozen=True):
     features: str
     answers: str
 
-    def reread(self, settings: Settings) -> Rows | None:
-        """The test rows, unless their files have gone or changed."""
+    def read_again(self, read: Reader) -> Rows | None:
+        """The test rows, unless their files have gone or changed.
+
+        If rows past the backbone's limits were skipped, `read` must apply those limits too.
+        """
         sources = [Source(Location.of(s.uri), s.is_tree, s.split) for s in self.sources]
-        for limits in (False, True):  # Rows past the backbone's limits may have been skipped.
-            inspect = load_method(settings).inspect if limits else None
-            rows = Checker(self.data, inspect).test_rows(sources)
-            if not len(rows) or rows.checksum == self.checksum:
-                return rows if len(rows) else None
-        return None
+        rows = Checker(self.data, read).test_rows(sources)
+        return rows if len(rows) and rows.checksum == self.checksum else None
 
 
 class StoredTraining(BaseModel, frozen=True):
@@ -93,6 +95,8 @@ class Manifest(BaseModel, frozen=True):
     router_sha256: str
     shared: str | None = None
     stages: tuple[Stage, ...] = ()
+    unknown_settings: tuple[str, ...] = Field(default=(), exclude=True)
+    """Those that a newer version stored, and this one ignores."""
 
     def domain(self, name: str) -> Domain | None:
         return next((domain for domain in self.domains if domain.name == name), None)
@@ -118,8 +122,14 @@ class Manifest(BaseModel, frozen=True):
                     f"This release has format {fields['format']}, and this cfr-ray reads up to "
                     f"{FORMAT}. Upgrade cfr-ray."
                 )
-            return cls.model_validate(fields)
-        except (ValidationError, ValueError, KeyError, TypeError) as error:
+            unknown: set[str] = set()
+            for key in ("settings", "defaults"):
+                fields[key] = known_settings(fields[key], unknown)
+            for test in (test for domain in fields["domains"] for test in domain.get("tests", ())):
+                test["data"] = known_section("data", test["data"], unknown)
+            fields["unknown_settings"] = sorted(unknown)
+            return cls.model_validate(fields, context=STORED)
+        except (ValidationError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise StorageError(f"The release's {MANIFEST_FILE} is damaged: {error}") from None
 
 
@@ -136,19 +146,26 @@ class Release:
             for stage in self.manifest.stages
         )
 
-    def with_settings(self, choices: Choices) -> "Release":
-        """The release as one call wants to run it. Its own data settings were for its own call."""
+    def with_settings(self, requested: RequestedSettings) -> "Release":
+        """The release under one call's settings, without the `data.*` ones of its `learn`."""
         own = self.manifest.settings.model_copy(update={"data": self.manifest.defaults.data})
-        choices.allow_only(*_PER_CALL)
-        settings = choices.resolve(own)[0]
+        requested.allow_only(*_PER_CALL)
+        settings = requested.resolve(own)[0]
         return replace(self, manifest=self.manifest.model_copy(update={"settings": settings}))
 
-    def knowledge(self) -> Knowledge:
-        manifest, weights = self.manifest, self.artifacts.weights
-        return Knowledge(
+    def expert_set(self) -> ExpertSet:
+        manifest = self.manifest
+        return ExpertSet(
             self.number,
             Router.load(self.artifacts.read(manifest.router, "the router")),
-            {d.name: weights(d.expert, f"the expert {d.name}") for d in manifest.domains},
-            weights(manifest.shared, "the shared weights") if manifest.shared else None,
+            {domain.name: self.expert(domain) for domain in manifest.domains},
             manifest.settings.generate.max_tokens,
         )
+
+    def expert(self, domain: Domain) -> Weights:
+        weights, shared = self.artifacts.weights, self.manifest.shared
+        own = weights(domain.expert, f"the expert {domain.name}")
+        return replace(own, shared=weights(shared, "the shared weights") if shared else None)
+
+    def moments(self, domain: Domain) -> Weights:
+        return self.artifacts.weights(domain.moments, f"the moments of {domain.name}")

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from cfr_ray.evaluation.record import Score
 from cfr_ray.registry.manifest import Manifest, Release
 
+WAITING = "Waiting"
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -37,7 +39,7 @@ def describe(
     manifest: Manifest, champion: Release | None, verdict: Verdict
 ) -> tuple[str, dict[str, str]]:
     """Return a model version's description, in Markdown, and its tags."""
-    outcome = "Passed" if verdict.promoted else "Waiting"
+    outcome = "Passed" if verdict.promoted else WAITING
     tags = {"change": manifest.change, "review": f"{outcome}: {verdict.reason}"[:4000]}
     against = f" against release {champion.number}" if champion else ""
     lines = [

@@ -3,48 +3,47 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from cfr_ray.configuration import Choices
-from cfr_ray.engine import Knowledge
+from cfr_ray.config.requested import RequestedSettings
+from cfr_ray.config.settings import DataSettings
 from cfr_ray.errors import NotFoundError
-from cfr_ray.evaluation.record import Outcome, Record, Score, answerer
+from cfr_ray.evaluation.record import Outcome, Record, Score
 from cfr_ray.evaluation.scorers import Scorer
+from cfr_ray.inference.expert_set import ExpertSet
 from cfr_ray.registry.manifest import Domain, Release, Stage, StoredTest
 from cfr_ray.registry.releases import ReleaseReader
 from cfr_ray.routing.router import Route
-from cfr_ray.settings import DataSettings
 
 
 def read_record(release: Release, domain: str, stored: StoredTest) -> Record:
     read, what = release.artifacts.read, f"the test record of {domain}"
-    return Record.load(read(stored.features, what), read(stored.answers, what))
+    max_tokens = release.manifest.settings.generate.max_tokens
+    return Record.load(read(stored.features, what), read(stored.answers, what), max_tokens)
 
 
-def answer_key(knowledge: Knowledge, route: Route) -> str:
-    return answerer(knowledge.mix(route), knowledge.shared)
-
-
-def outcomes(record: Record, knowledge: Knowledge, routes: Sequence[Route]) -> list[Outcome]:
+def outcomes(record: Record, expert_set: ExpertSet, routes: Sequence[Route]) -> list[Outcome]:
     return [
         Outcome(
-            route.expert, answers.get(answer_key(knowledge, route)), references, kind, route.nearest
+            route.expert,
+            record.answer(row, expert_set.mix(route), expert_set.max_tokens),
+            record.references[row],
+            record.kinds[row],
+            route.nearest,
         )
-        for route, answers, references, kind in zip(
-            routes, record.answers, record.references, record.kinds, strict=True
-        )
+        for row, route in enumerate(routes)
     ]
 
 
-def scorer_of(domain: Domain, choices: Choices | None = None) -> Scorer:
+def scorer_of(domain: Domain, requested: RequestedSettings | None = None) -> Scorer:
     """The scorer that the domain was learned with, unless this call names another."""
-    asked = choices.scoring(domain.name) if choices else {}
+    asked = requested.scoring(domain.name) if requested else {}
     data = DataSettings(**domain.tests[-1].data.model_dump() | asked)
     return Scorer(data.scorer, data.tolerance)
 
 
-def rescored(reader: ReleaseReader, release: Release, choices: Choices) -> Release:
+def rescored(reader: ReleaseReader, release: Release, requested: RequestedSettings) -> Release:
     """The release as other scorers see it. A stage whose release has ended has no figures."""
     domains = release.manifest.domains
-    scorers = {domain.name: scorer_of(domain, choices) for domain in domains if domain.tests}
+    scorers = {domain.name: scorer_of(domain, requested) for domain in domains if domain.tests}
     stages: list[Stage] = []
     for stage in release.stages:
         try:
@@ -61,11 +60,11 @@ def rescored(reader: ReleaseReader, release: Release, choices: Choices) -> Relea
 
 
 def _scores(release: Release, scorers: dict[str, Scorer]) -> dict[str, Score]:
-    knowledge, scores = release.knowledge(), {}
+    expert_set, scores = release.expert_set(), {}
     for domain in release.manifest.domains:
         if domain.name in scorers and domain.tests:
             found = []
             for record in (read_record(release, domain.name, test) for test in domain.tests):
-                found += outcomes(record, knowledge, knowledge.router.route(record.features))
+                found += outcomes(record, expert_set, expert_set.router.route(record.features))
             scores[domain.name] = Score.of(domain.name, found, scorers[domain.name])
     return scores

@@ -11,9 +11,9 @@ import yaml
 from mlflow import MlflowClient
 from mlflow.exceptions import MlflowException
 
+from cfr_ray.config.verbosity import is_verbose
+from cfr_ray.data.weights import Files
 from cfr_ray.errors import InputError, NotFoundError, StorageError
-from cfr_ray.method import Files
-from cfr_ray.process import is_verbose
 from cfr_ray.registry.artifacts import Artifacts, DiskShelf, MlflowShelf, Shelf
 from cfr_ray.registry.embedded import EXPERIMENT_PREFIX, artifact_root, compact, open_store
 from cfr_ray.registry.home import Home
@@ -36,7 +36,7 @@ class Registry:
                 logging.getLogger(name).setLevel(logging.ERROR)
 
     def lock(self) -> AbstractContextManager[bool]:
-        """On this machine. What runs on Ray takes `pipeline.locks.changing`, which holds this."""
+        """On this machine. What runs on Ray takes `runtime.locks.changing`, which holds this."""
         return self.home.lock(self.lock_name)
 
     @cached_property

@@ -7,12 +7,12 @@ from typing import Any
 
 from mlflow.entities import Metric, Param
 
-from cfr_ray.configuration import flatten
+from cfr_ray.config.requested import flatten
+from cfr_ray.config.settings import Settings
+from cfr_ray.data.weights import Files
 from cfr_ray.evaluation.metrics import continual_metrics
-from cfr_ray.method import Files
 from cfr_ray.registry.manifest import Manifest
 from cfr_ray.registry.store import Registry, pages
-from cfr_ray.settings import Settings
 
 _EXPERT_TAG = "cfr.expert"
 

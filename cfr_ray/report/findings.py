@@ -2,11 +2,17 @@
 
 import base64
 import io
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 
+from cfr_ray.data.checking import read_on_all_cores
+from cfr_ray.data.chunk_check import CheckedChunk, Scan
 from cfr_ray.data.image_files import read_image
 from cfr_ray.data.images import Picture
+from cfr_ray.data.rows import Rows
 from cfr_ray.evaluation.record import Outcome
+from cfr_ray.methods.base import load_method
 from cfr_ray.registry.manifest import Release, StoredTest
 from cfr_ray.registry.scoring import outcomes, read_record, scorer_of
 
@@ -39,13 +45,13 @@ class Findings:
 
     @classmethod
     def of(cls, release: Release) -> "Findings":
-        found, knowledge = cls(), release.knowledge()
+        found, expert_set = cls(), release.expert_set()
         for domain in release.manifest.domains:
             name = domain.name
             for test in domain.tests:
                 record, scorer = read_record(release, name, test), scorer_of(domain)
-                routes = knowledge.router.route(record.features)
-                for row, outcome in enumerate(outcomes(record, knowledge, routes)):
+                routes = expert_set.router.route(record.features)
+                for row, outcome in enumerate(outcomes(record, expert_set, routes)):
                     scores = dict(routes[row].scores)
                     margin = scores.pop(name) - max(scores.values(), default=0.0)
                     found.margins.setdefault(name, []).append(margin)
@@ -62,7 +68,7 @@ class Findings:
             own = sorted(own, key=lambda m: (m.outcome.expert == m.domain, m.margin))[:count]
             for test in domain.tests:
                 chosen = [mistake for mistake in own if mistake.test is test]
-                if chosen and (rows := test.reread(release.manifest.settings)):
+                if chosen and (rows := _test_rows(release, test)):
                     samples = rows.take([mistake.row for mistake in chosen])
                     shown += [
                         ShownMistake(mistake, sample.question, [*map(_thumbnail, sample.images)])
@@ -74,6 +80,18 @@ class Findings:
                         f"{test.sources[0].uri} has gone or changed."
                     )
         return shown, warnings
+
+
+def _test_rows(release: Release, test: StoredTest) -> Rows | None:
+    def within_limits(scans: Sequence[Scan]) -> Iterator[CheckedChunk]:
+        for checked in read_on_all_cores(scans):
+            if len(checked.index):  # Files that have gone need no tokeniser.
+                checked.apply_limits(method().inspect)
+            yield checked
+
+    # It takes seconds to load, and matters only if rows past its limits were skipped.
+    method = cache(partial(load_method, release.manifest.settings))
+    return test.read_again(read_on_all_cores) or test.read_again(within_limits)
 
 
 def _thumbnail(picture: Picture) -> str:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-import scipy.linalg
 
 RANK = 128
 _EXACT_UP_TO = 1024
@@ -14,6 +13,8 @@ def leading_axes(covariance: np.ndarray, count: int) -> tuple[np.ndarray, np.nda
     if len(covariance) <= _EXACT_UP_TO:
         variances, axes = np.linalg.eigh(covariance)  # Unlike SciPy's, it lets other threads run.
         return variances[-count:].clip(0), axes[:, -count:]
+    import scipy.linalg
+
     # A full decomposition takes half a minute at width 4096. Subspace iteration takes a second.
     basis = np.random.default_rng(0).standard_normal((len(covariance), count))
     for _ in range(3):

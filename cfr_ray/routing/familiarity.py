@@ -4,13 +4,12 @@ The limit uses the domain's own moments alone. So the quantiles taken when it wa
 true, whatever is learned or forgotten later.
 """
 
-from collections.abc import Iterable
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from cfr_ray.routing.ellipsoid import Ellipsoid
-from cfr_ray.routing.gaussian import gaussian_costs
+from cfr_ray.routing.kind import Arrays
 from cfr_ray.routing.moments import Moments, present, variance_floor
 
 TAILS = np.array([0.5, 0.2, 0.1, 0.05, 0.02, 0.01, 0.005, 0.002, 0.001])
@@ -19,7 +18,7 @@ _FOLDS = 5
 _FEWEST_SUBJECTS = 20
 _SHRINKAGE = 0.3
 _CONTRAST = 0.9
-_GAUSSIAN_WEIGHT = 8
+_COST_WEIGHT = 8
 _SHAPES = WeakKeyDictionary[Moments, tuple[Ellipsoid, float]]()
 """For a caller that solves many routers from the same moments."""
 
@@ -46,28 +45,24 @@ def distance_quantiles(moments: Moments, rows: np.ndarray, subjects: np.ndarray)
     return np.asarray(quantiles + unseen)
 
 
-def solve_familiarity(domains: Iterable[Moments], reject_rate: float) -> dict[str, np.ndarray]:
-    columns: dict[str, list[np.ndarray]] = {}
-    for moments in domains:
-        shape, scale = _own_shape(moments)
-        typical, limit = np.log1p(len(shape.centre)), np.inf
-        if len(moments.quantiles):
-            typical = moments.quantiles[0]
-            if reject_rate:
-                limit = np.interp(-np.log(reject_rate), -np.log(TAILS), moments.quantiles) + 1e-3
-        values = {
-            "own_centres": shape.centre,
-            "own_axes": shape.axes.astype(np.float32),
-            "scales": scale,
-            "typical": typical,
-            "limits": limit,
-        }
-        for key, value in values.items():
-            columns.setdefault(key, []).append(np.asarray(value))
-    return {key: np.stack(column) for key, column in columns.items()}
+def solve_familiarity(moments: Moments, reject_rate: float) -> Arrays:
+    """One domain's part of what `familiarities` reads."""
+    shape, scale = _own_shape(moments)
+    typical, limit = np.log1p(len(shape.centre)), np.inf
+    if len(moments.quantiles):
+        typical = moments.quantiles[0]
+        if reject_rate:
+            limit = np.interp(-np.log(reject_rate), -np.log(TAILS), moments.quantiles) + 1e-3
+    return {
+        "own_centres": shape.centre,
+        "own_axes": shape.axes.astype(np.float32),
+        "scales": np.array(scale),
+        "typical": np.array(typical),
+        "limits": np.array(limit),
+    }
 
 
-def familiarities(arrays: dict[str, np.ndarray], rows: np.ndarray) -> np.ndarray:
+def familiarities(arrays: Arrays, rows: np.ndarray, costs: np.ndarray | None = None) -> np.ndarray:
     """[rows, domains]. Negative means beyond that domain's limit.
 
     Within the limit, a row is the more familiar the better this domain fits it than domains do on
@@ -79,9 +74,8 @@ def familiarities(arrays: dict[str, np.ndarray], rows: np.ndarray) -> np.ndarray
     distances = np.stack([shape.log_distance(rows * scale) for shape, scale in shapes], 1)
     excess = distances - arrays["typical"]
     contrast = _CONTRAST * excess.mean(1, keepdims=True) - excess
-    if "whitening" in arrays:  # The Gaussian router's costs share one scale, so they compare best.
-        costs = gaussian_costs(arrays, rows)
-        contrast += _GAUSSIAN_WEIGHT * (costs.mean(1, keepdims=True) - costs)
+    if costs is not None:  # A router's costs share one scale, so they compare best.
+        contrast += _COST_WEIGHT * (costs.mean(1, keepdims=True) - costs)
     margin = arrays["limits"] - distances
     return np.where(margin < 0, margin, np.logaddexp(0, contrast))
 

@@ -4,40 +4,87 @@ Each domain's covariance is the pooled one plus a share of its own. Features are
 pooled covariance once, so a domain adds only a centre and a few axes to the router.
 """
 
-from collections.abc import Callable, Iterable
+import hashlib
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from cfr_ray.routing.ellipsoid import Ellipsoid, leading_axes
-from cfr_ray.routing.moments import Moments, variance_floor
-from cfr_ray.settings import RouterSettings
+from cfr_ray.routing.kind import VIEWS, Arrays, Domains, RouterKind, Scoring, in_view
+from cfr_ray.routing.moments import Features, Moments, variance_floor
 
 MAX_WIDTH = 1024
 _FEWEST_ROWS = 30
-Arrays = dict[str, np.ndarray]
+_SHARPNESS = 40.0
+"""Turns costs into scores that sum to 1."""
+_TEXT_BESIDE_IMAGE = 0.35
+"""When a row has an image, the text's part of its cost is capped at this.
+
+The text then still tells apart domains with the same images, but rewording a question cannot move
+it to a domain with other images.
+"""
 
 
-def solve_gaussians(domains: Callable[[], Iterable[Moments]], settings: RouterSettings) -> Arrays:
-    """`domains` is read twice, one domain at a time. Each counts alike, whatever its size."""
-    whitening = _whitening(domains(), settings.shrinkage)
-    centres, axes, biases = [], [], []
-    for moments in domains():
+class Gaussian(RouterKind):
+    def solve(self, domains: Domains) -> Arrays:
+        """It reads the domains twice. Each counts alike, whatever its size."""
+        whitenings = self._whitenings(domains)
+        shapes: dict[str, list[tuple[np.ndarray, ...]]] = {view: [] for view in whitenings}
+        for name, moments in zip(domains.names, domains, strict=True):
+            for view in whitenings.keys() & moments.keys():
+                whitening = whitenings[view]
+                solve = partial(self._shape, moments[view], whitening)
+                shapes[view].append(_once(domains.memo, (name, id(whitening)), solve))
+        arrays = {}
+        for view, whitening in whitenings.items():
+            arrays[f"{view}.whitening"] = whitening.astype(np.float32)
+            for key, column in zip(
+                ("centres", "axes", "biases"), zip(*shapes[view], strict=True), strict=True
+            ):
+                arrays[f"{view}.{key}"] = np.stack(column)
+        return arrays
+
+    def score(self, arrays: Arrays, features: Features, domains: int) -> Scoring:
+        by_view = {view: in_view(_costs, view, arrays, features, domains) for view in VIEWS}
+        text, image = (c - np.fmin.reduce(c, 1, keepdims=True) for c in by_view.values())
+        seen = ~np.isnan(image).all(1, keepdims=True)
+        text = np.where(seen, text.clip(max=_TEXT_BESIDE_IMAGE), text)
+        # A row with an image is unlikely to belong to a domain that has none.
+        image = np.where(seen, np.nan_to_num(image, nan=1.0), 0)
+        costs = np.nan_to_num(text) + image
+        scores = np.exp(_SHARPNESS * (costs.min(1, keepdims=True) - costs))
+        return Scoring(scores / scores.sum(1, keepdims=True), costs, by_view)
+
+    def _whitenings(self, domains: Domains) -> dict[str, np.ndarray]:
+        totals: dict[str, np.ndarray] = {}
+        means: dict[str, list[np.ndarray]] = {}
+        for moments in domains:
+            for view in moments.keys() & VIEWS:
+                totals[view] = totals.get(view, 0.0) + moments[view].covariance
+                means.setdefault(view, []).append(moments[view].mean)
+        whitenings = {}
+        for view, total in totals.items():
+            pooled, centres = total / len(means[view]), np.stack(means[view])
+            floor = variance_floor(pooled, centres[0], self.settings.shrinkage)
+            # Sums that agree in float32, in which the router is stored, share a decomposition.
+            key = view, np.float32(floor), hashlib.sha256(pooled.astype(np.float32)).digest()
+            whitenings[view] = _once(domains.memo, key, partial(_whitening, pooled, centres, floor))
+        return whitenings
+
+    def _shape(self, moments: Moments, whitening: np.ndarray) -> tuple[np.ndarray, ...]:
+        """A domain's centre, axes and bias."""
         own = whitening.T @ moments.covariance @ whitening
-        shape, log_determinant = Ellipsoid.of(moments.mean @ whitening, settings.own_share * own)
-        centres.append(shape.centre)
-        axes.append(shape.axes.astype(np.float32))
+        excess = self.settings.own_share * own
+        shape, log_determinant = Ellipsoid.of(moments.mean @ whitening, excess)
         # Few rows show little of a domain's spread, so its new rows seem further off than they are.
-        allowance = settings.small_domain_bonus / max(moments.count, _FEWEST_ROWS)
-        biases.append(log_determinant / len(own) - allowance)
-    return {
-        "whitening": whitening.astype(np.float32),
-        "centres": np.stack(centres),
-        "axes": np.stack(axes),
-        "biases": np.array(biases),
-    }
+        allowance = self.settings.small_domain_bonus / max(moments.count, _FEWEST_ROWS)
+        bias = np.array(log_determinant / len(own) - allowance)
+        return shape.centre, shape.axes.astype(np.float32), bias
 
 
-def gaussian_costs(arrays: Arrays, rows: np.ndarray) -> np.ndarray:
+def _costs(arrays: Arrays, rows: np.ndarray) -> np.ndarray:
     """[rows, domains]: the negative log-likelihood per feature, up to a constant."""
     whitened = rows @ arrays["whitening"]
     shapes = map(Ellipsoid, arrays["centres"], arrays["axes"])
@@ -45,20 +92,19 @@ def gaussian_costs(arrays: Arrays, rows: np.ndarray) -> np.ndarray:
     return costs
 
 
-def _whitening(domains: Iterable[Moments], shrinkage: float) -> np.ndarray:
+def _whitening(pooled: np.ndarray, centres: np.ndarray, floor: float) -> np.ndarray:
     """[width, at most MAX_WIDTH], under which the shrunk pooled covariance is the identity."""
-    pooled, means = np.zeros(()), []
-    for moments in domains:
-        pooled = pooled + moments.covariance
-        means.append(moments.mean)
-    pooled /= len(means)
-    centres = np.stack(means)
-    floor = variance_floor(pooled, centres[0], shrinkage)
     basis = np.eye(min(len(pooled), MAX_WIDTH))
     if len(pooled) > MAX_WIDTH:
-        centres -= centres.mean(0)
+        centres = centres - centres.mean(0)
         basis = leading_axes(pooled + centres.T @ centres / len(centres), MAX_WIDTH)[1]
         pooled = basis.T @ pooled @ basis
     variances, axes = leading_axes(pooled, len(pooled))
     whitening: np.ndarray = basis @ (axes / np.sqrt(variances + floor))
     return whitening
+
+
+def _once(memo: dict[Any, Any] | None, key: Hashable, make: Callable[[], Any]) -> Any:
+    if memo is None:
+        return make()
+    return memo[key] if key in memo else memo.setdefault(key, make())

@@ -86,11 +86,12 @@ def load_moments(files: Mapping[str, bytes]) -> DomainMoments:
 
 
 class PackedMoments(Mapping[str, Moments]):
-    """A domain's stored moments, of which a view is unpacked each time that it is asked for."""
+    """A domain's stored moments, of which a view is unpacked when it is first asked for."""
 
     def __init__(self, files: Mapping[str, bytes]) -> None:
         self._arrays = safetensors.numpy.load(files[MOMENTS_FILE])
         self._views = sorted({key.partition(".")[0] for key in self._arrays})
+        self._unpacked: DomainMoments = {}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._views)
@@ -98,7 +99,15 @@ class PackedMoments(Mapping[str, Moments]):
     def __len__(self) -> int:
         return len(self._views)
 
+    def __contains__(self, view: object) -> bool:
+        return view in self._views
+
     def __getitem__(self, view: str) -> Moments:
+        if view not in self._unpacked:
+            self._unpacked[view] = self._unpack(view)
+        return self._unpacked[view]
+
+    def _unpack(self, view: str) -> Moments:
         count, total, packed, quantiles = (
             self._arrays[f"{view}.{part}"] for part in ("count", "total", "gram", "quantiles")
         )

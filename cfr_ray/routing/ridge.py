@@ -4,7 +4,24 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from cfr_ray.routing.moments import Moments
+from cfr_ray.routing.kind import Arrays, Domains, RouterKind, Scoring, row_count
+from cfr_ray.routing.moments import Features, Moments
+
+
+class Ridge(RouterKind):
+    uses_gpu = solves_quickly = True
+
+    def required_view(self) -> str:
+        return self.settings.view
+
+    def solve(self, domains: Domains) -> Arrays:
+        moments = (views[self.settings.view] for views in domains)
+        return {"weights": solve_ridge(moments, self.settings.ridge, gpu=domains.gpu)}
+
+    def score(self, arrays: Arrays, features: Features, domains: int) -> Scoring:
+        if (rows := features.get(self.settings.view)) is None:
+            return Scoring(np.zeros((row_count(features), domains)))
+        return Scoring(np.nan_to_num(rows).astype(np.float64) @ arrays["weights"])
 
 
 def solve_ridge(domains: Iterable[Moments], ridge: float, *, gpu: bool = False) -> np.ndarray:

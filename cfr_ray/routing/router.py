@@ -2,29 +2,37 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
 from threadpoolctl import threadpool_limits
 
+from cfr_ray.config.plugins import ROUTERS
+from cfr_ray.config.settings import STORED, RouterSettings
+from cfr_ray.config.stored import known_section
 from cfr_ray.errors import SettingsError
 from cfr_ray.routing.familiarity import familiarities, solve_familiarity
-from cfr_ray.routing.gaussian import Arrays, gaussian_costs, solve_gaussians
-from cfr_ray.routing.moments import Features, Moments, present
-from cfr_ray.routing.ridge import solve_ridge
-from cfr_ray.settings import RouterSettings
+from cfr_ray.routing.kind import VIEWS, Arrays, Domains, RouterKind, Scoring, in_view, row_count
+from cfr_ray.routing.moments import Features, Moments
 
-_VIEWS = ("text", "image")
-_SHARPNESS = 40.0
-"""Turns Gaussian costs into scores that sum to 1."""
-_TEXT_BESIDE_IMAGE = 0.35
-"""The most that wording counts against a domain when there is an image.
+MomentsReader = Callable[[], Mapping[str, Moments]]
 
-That tells apart domains with the same images, but a reworded question cannot outvote its image.
-"""
+
+def kind_of(settings: RouterSettings) -> RouterKind:
+    kind: RouterKind = ROUTERS.load(settings.kind)(settings)
+    return kind
+
+
+def require_view(settings: RouterSettings, domain: str, views: Collection[str]) -> None:
+    if (view := kind_of(settings).required_view()) and view not in views:
+        raise SettingsError(
+            f"router.view: {domain} has no {view} view, which router.kind={settings.kind} reads. "
+            f"It has: {', '.join(sorted(views))}."
+        )
 
 
 @dataclass(frozen=True)
@@ -50,70 +58,59 @@ class Router:
     """The domains, in name order."""
     settings: RouterSettings
     arrays: Arrays
-    """Ridge's `weights`, and `VIEW.NAME` for the rest. `VIEW.domains` says which have the view."""
+    """Its kind's, and familiarity's `VIEW.NAME`. `VIEW.domains` says which have the view."""
 
     @classmethod
     def solve(
         cls,
-        domains: Mapping[str, Callable[[], Mapping[str, Moments]]],
+        domains: Mapping[str, MomentsReader],
         settings: RouterSettings,
         *,
         gpu: bool = False,
         order: Sequence[str] | None = None,
+        memo: dict[Any, Any] | None = None,
     ) -> "Router":
         """Sum in name order on one thread, so that the bits never depend on the learning order.
 
         `order` sums only those domains, and in that order, to measure whether it would matter.
         """
         names = tuple(order or sorted(domains))
-        views = {name: set(domains[name]()) for name in names}
+        familiar: dict[str, dict[str, Arrays]] = {}
 
-        def having(view: str) -> Iterator[Moments]:
-            return (domains[name]()[view] for name in names if view in views[name])
+        def read(name: str) -> Mapping[str, Moments]:
+            """The first reading of a domain also solves its familiarity."""
+            moments = domains[name]()
+            if name not in familiar:
+                require_view(settings, name, moments.keys())
+                familiar[name] = {
+                    view: solve_familiarity(moments[view], settings.reject_rate)
+                    for view in moments.keys() & VIEWS
+                }
+            return moments
 
-        arrays: Arrays = {}
         with threadpool_limits(1):
-            if names and settings.kind == "ridge":
-                if lacking := [name for name in names if settings.view not in views[name]]:
-                    raise SettingsError(
-                        f"router.view: {', '.join(lacking)} has no {settings.view} view. Every "
-                        f"domain has: {', '.join(sorted(set.intersection(*views.values())))}."
-                    )
-                arrays["weights"] = solve_ridge(having(settings.view), settings.ridge, gpu=gpu)
-            for view in _VIEWS:
-                if not any(has_view := [view in views[name] for name in names]):
-                    continue
-                solved = solve_familiarity(having(view), settings.reject_rate)
-                if settings.kind == "gaussian":
-                    solved |= solve_gaussians(partial(having, view), settings)
-                solved["domains"] = np.array(has_view)
-                arrays |= {f"{view}.{key}": array for key, array in solved.items()}
+            stream = Domains(names, lambda: map(read, names), gpu, memo)
+            arrays = kind_of(settings).solve(stream) if names else {}
+            for name in set(names) - familiar.keys():
+                read(name)
+        arrays |= _stacked([familiar[name] for name in names])
         return cls(names, settings, {k: np.ascontiguousarray(v) for k, v in arrays.items()})
 
     def route(self, features: Features) -> list[Route]:
         if not self.names:
-            return [Route({}, {}, 0.0) for _ in next(iter(features.values()))]
-        scores = self._scores(features)
-        by_view = [self._by_domain(familiarities, view, features) for view in _VIEWS]
+            return [Route({}, {}, 0.0) for _ in range(row_count(features))]
+        scoring = self._score(features)
+        text, image = (self._familiarity(view, features, scoring) for view in VIEWS)
         # Where both the row and the domain have images, they alone decide what is familiar.
-        familiar = np.nan_to_num(np.where(np.isnan(by_view[1]), *by_view))
-        return [self._choose(*pair) for pair in zip(scores, familiar, strict=True)]
+        familiar = np.nan_to_num(np.where(np.isnan(image), text, image))
+        ranked = np.argsort(-scoring.scores, 1, kind="stable")[:, :2]
+        rows = zip(scoring.scores.tolist(), ranked.tolist(), familiar.tolist(), strict=True)
+        return [self._choose(*row) for row in rows]
 
     def costs(self, features: Features) -> np.ndarray:
         """[rows, domains]. Lower is nearer."""
-        if self.settings.kind == "ridge":
-            rows = features.get(self.settings.view)
-            if rows is None:
-                return np.zeros((len(next(iter(features.values()))), len(self.names)))
-            costs: np.ndarray = -np.nan_to_num(rows).astype(np.float64) @ self.arrays["weights"]
-            return costs
-        text, image = (self._by_domain(gaussian_costs, view, features) for view in _VIEWS)
-        seen = ~np.isnan(image).all(1, keepdims=True)
-        text, image = (c - np.fmin.reduce(c, 1, keepdims=True) for c in (text, image))
-        text = np.where(seen, text.clip(max=_TEXT_BESIDE_IMAGE), text)
-        # A domain that never saw an image is an unlikely home for one.
-        image = np.where(seen, np.nan_to_num(image, nan=1.0), 0)
-        return np.asarray(np.nan_to_num(text) + image)
+        scoring = self._score(features)
+        return -scoring.scores if scoring.costs is None else scoring.costs
 
     @property
     def sha256(self) -> str:
@@ -133,37 +130,40 @@ class Router:
     def load(cls, files: Mapping[str, bytes]) -> "Router":
         described = json.loads(files["router.json"])
         arrays = safetensors.numpy.load(files["router.safetensors"])
-        return cls(tuple(described["names"]), RouterSettings(**described["settings"]), arrays)
+        values = known_section("router", described["settings"], set())
+        settings = RouterSettings.model_validate(values, context=STORED)
+        return cls(tuple(described["names"]), settings, arrays)
 
-    def _scores(self, features: Features) -> np.ndarray:
-        scores = -self.costs(features)
-        if self.settings.kind == "gaussian":
-            scores = np.exp(_SHARPNESS * (scores - scores.max(1, keepdims=True)))
-            scores /= scores.sum(1, keepdims=True)
-        return scores
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Router, (self.names, self.settings, self.arrays)  # Without the float64 copies.
 
-    def _by_domain(
-        self, measure: Callable[[Arrays, np.ndarray], np.ndarray], view: str, features: Features
-    ) -> np.ndarray:
-        """[rows, domains], with NaN where the row or the domain lacks the view."""
-        values = np.full((len(next(iter(features.values()))), len(self.names)), np.nan)
-        prefix = f"{view}."
-        arrays = {k.removeprefix(prefix): v for k, v in self.arrays.items() if k.startswith(prefix)}
-        if arrays and view in features:
-            rows = present(features[view])
-            measured = measure(arrays, features[view][rows].astype(np.float64))
-            values[np.ix_(rows, arrays["domains"])] = measured
-        return values
+    @cached_property
+    def _in_float64(self) -> Arrays:
+        """NumPy would convert them again for each product."""
+        return {k: a.astype(float) if a.dtype == np.float32 else a for k, a in self.arrays.items()}
 
-    def _choose(self, scores: np.ndarray, familiar: np.ndarray) -> Route:
-        best, *others = np.argsort(-scores, kind="stable")[:2]
-        close = [i for i in others if 0 < scores[i] > scores[best] - self.settings.blend]
-        chosen = [best, *close]
-        shares = (scores[chosen] / scores[chosen].sum()).round(2) if close else np.ones(1)
-        return Route(
-            {self.names[i]: float(s) for i, s in zip(chosen, shares, strict=True) if s}
-            if familiar[best] >= 0
-            else {},
-            dict(zip(self.names, scores.tolist(), strict=True)),
-            float(familiar[best]),
-        )
+    def _score(self, features: Features) -> Scoring:
+        return kind_of(self.settings).score(self._in_float64, features, len(self.names))
+
+    def _familiarity(self, view: str, features: Features, scoring: Scoring) -> np.ndarray:
+        costs = [scoring.view_costs[view]] if view in scoring.view_costs else []
+        return in_view(familiarities, view, self._in_float64, features, len(self.names), *costs)
+
+    def _choose(self, scores: list[float], ranked: list[int], familiar: list[float]) -> Route:
+        best, *others = ranked
+        shares = {self.names[best]: 1.0}
+        if close := [i for i in others if 0 < scores[i] > scores[best] - self.settings.blend]:
+            pair = np.take(scores, [best, *close])
+            parts = zip([best, *close], (pair / pair.sum()).round(2).tolist(), strict=True)
+            shares = {self.names[i]: share for i, share in parts if share}
+        named = dict(zip(self.names, scores, strict=True))
+        return Route(shares if familiar[best] >= 0 else {}, named, familiar[best])
+
+
+def _stacked(domains: Sequence[Mapping[str, Arrays]]) -> Iterator[tuple[str, np.ndarray]]:
+    """From each domain's arrays by view to the router's `VIEW.NAME` arrays."""
+    for view in VIEWS:
+        if having := [each[view] for each in domains if view in each]:
+            yield f"{view}.domains", np.array([view in each for each in domains])
+            for key in having[0]:
+                yield f"{view}.{key}", np.stack([each[key] for each in having])

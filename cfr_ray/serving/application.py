@@ -7,18 +7,20 @@ from fastapi import FastAPI
 from pydantic import BaseModel, ConfigDict
 from ray import serve
 
-from cfr_ray.configuration import Choices
+from cfr_ray.config.requested import RequestedSettings
+from cfr_ray.config.settings import Settings
+from cfr_ray.config.verbosity import is_verbose
 from cfr_ray.data.sources import check_name
-from cfr_ray.process import is_verbose
+from cfr_ray.registry.damage import require_whole
 from cfr_ray.registry.home import Home
+from cfr_ray.registry.manifest import Release
 from cfr_ray.registry.releases import open_reader
+from cfr_ray.runtime.resources import Workers
 from cfr_ray.serving.dispatcher import Dispatcher
 from cfr_ray.serving.guards import KEY_VARIABLE, key_digest
 from cfr_ray.serving.ray_defaults import listen_on_the_nodes_address_only
 from cfr_ray.serving.replica import Replica
 from cfr_ray.serving.routes import http_app
-from cfr_ray.settings import Settings
-from cfr_ray.workers import Workers
 
 
 class Arguments(BaseModel):
@@ -47,12 +49,18 @@ def log_settings() -> dict[str, Any]:
 
 
 def build(arguments: Arguments) -> Any:
-    return bind(Home.find(arguments.home), arguments.agent, arguments.release, arguments.set)
+    home, agent, reference = Home.find(arguments.home), arguments.agent, arguments.release
+    return bind(home, agent, reference, first_release(home, agent, reference, arguments.set))
 
 
-def bind(home: Home, agent: str, reference: str, overrides: dict[str, Any]) -> Any:
-    reader = open_reader(home, check_name(agent, "agent"))
-    release = reader.release(reference).with_settings(Choices.of(None, overrides))
+def first_release(home: Home, agent: str, reference: str, overrides: dict[str, Any]) -> Release:
+    """Refuses one whose files are damaged, on which every replica would fail."""
+    release = open_reader(home, check_name(agent, "agent")).release(reference)
+    require_whole(release)
+    return release.with_settings(RequestedSettings.of(None, overrides))
+
+
+def bind(home: Home, agent: str, reference: str, release: Release) -> Any:
     settings = release.manifest.settings
     options = settings.serve
     most = options.max_replicas and max(options.max_replicas, options.min_replicas)

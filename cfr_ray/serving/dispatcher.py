@@ -1,4 +1,4 @@
-"""The ingress's line to the replicas: a bounded queue, a retry, and cancellation."""
+"""How the ingress calls the replicas: a bounded queue, a retry, and cancellation."""
 
 import asyncio
 from collections.abc import AsyncGenerator

@@ -7,9 +7,9 @@ import tempfile
 import weakref
 from dataclasses import replace
 
-from cfr_ray.engine import Knowledge
+from cfr_ray.data.weights import Files, Weights
 from cfr_ray.errors import CfrError
-from cfr_ray.method import Files, Weights
+from cfr_ray.inference.expert_set import ExpertSet
 from cfr_ray.registry.manifest import Release
 from cfr_ray.registry.releases import ReleaseReader
 
@@ -41,42 +41,41 @@ class Follower:
         self.settings = fallback.manifest.settings
         self.problem: str | None = None
         """Why the alias is not being followed. It is public, so it holds no address or path."""
-        self._knowledge: Knowledge | None = None
+        self._expert_set: ExpertSet | None = None
         self.poll()
-        if self._knowledge is None:
-            self._knowledge = self._load(fallback)
+        if self._expert_set is None:
+            self._expert_set = self._load(fallback)
+            logger.warning("Serving release %d, with which the server began.", fallback.number)
 
     @property
-    def knowledge(self) -> Knowledge:
-        assert self._knowledge is not None
-        return self._knowledge
+    def expert_set(self) -> ExpertSet:
+        assert self._expert_set is not None
+        return self._expert_set
 
     def poll(self) -> None:
         problem = f"cannot read {self._reference} from MLflow"
         try:
             number = self._registry.number(self._reference)
-            if self._knowledge is None or number != self._knowledge.release:
+            if self._expert_set is None or number != self._expert_set.release:
                 problem = f"cannot load release {number}"
-                self._knowledge = self._load(self._registry.release(number))
+                self._expert_set = self._load(self._registry.release(number))
                 logger.info("Serving release %d.", number)
             self.problem = None
         except Exception as error:
             if problem != self.problem:
-                logger.warning("Still serving the earlier release: %s. %s", problem, error)
+                state = "Still serving the earlier release" if self._expert_set else "Starting"
+                logger.warning("%s: %s. %s", state, problem, error)
             self.problem = problem
 
-    def _load(self, release: Release) -> Knowledge:
+    def _load(self, release: Release) -> ExpertSet:
         new = release.manifest.settings
         if (new.method, new.backbone) != (self.settings.method, self.settings.backbone):
             raise CfrError("It has another backbone. Restart the server.")
-        knowledge = release.knowledge()
-        return replace(
-            knowledge,
-            experts={name: self._local(expert) for name, expert in knowledge.experts.items()},
-            shared=knowledge.shared and self._local(knowledge.shared),
-        )
+        expert_set = release.expert_set()
+        experts = {name: self._local(expert) for name, expert in expert_set.experts.items()}
+        return replace(expert_set, experts=experts)
 
     def _local(self, weights: Weights) -> Weights:
         copy = self._copies.get(weights.checksum) or _LocalCopy(weights)
         self._copies[weights.checksum] = copy
-        return Weights(weights.checksum, copy)
+        return Weights(weights.checksum, copy, weights.shared and self._local(weights.shared))

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import prometheus_client as prometheus
 from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from cfr_ray.engine import BASE
+from cfr_ray.inference.expert_set import BASE
 from cfr_ray.serving.protocol import ReplicaState, Update
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)

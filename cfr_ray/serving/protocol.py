@@ -7,9 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, Validation
 
 from cfr_ray.data.images import Picture
 from cfr_ray.data.sample import Part, Sample, conversation
-from cfr_ray.engine import AUTO
 from cfr_ray.errors import DataError
-from cfr_ray.method import Sampling
+from cfr_ray.inference.expert_set import AUTO
+from cfr_ray.inference.runner import Sampling
 
 MAX_MESSAGES = 512
 # Accepted at any value, since they cannot change an answer.

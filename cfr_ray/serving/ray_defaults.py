@@ -1,4 +1,4 @@
-"""Two habits of Ray Serve that it offers no setting for. Both reach into its private modules."""
+"""Two defaults of Ray Serve that no setting changes, so these use its private modules."""
 
 import logging
 import sys
@@ -10,7 +10,7 @@ from ray._private import worker
 from ray._private.ray_logging import global_worker_stdstream_dispatcher
 from ray.serve._private import replica
 
-from cfr_ray.process import is_verbose
+from cfr_ray.config.verbosity import is_verbose
 
 
 def listen_on_the_nodes_address_only() -> None:
@@ -27,6 +27,6 @@ def show_only_the_deployments_logs() -> None:
 
     if not is_verbose():
         logging.getLogger("ray.serve").setLevel(logging.WARNING)
-        worker._worker_logs_enabled = False  # Else Serve's own shutdown is printed as a failure.
+        worker._worker_logs_enabled = False  # Or Serve's shutdown is printed as a failure.
         global_worker_stdstream_dispatcher.remove_handler("ray_print_logs")
         global_worker_stdstream_dispatcher.add_handler("ray_print_logs", show)

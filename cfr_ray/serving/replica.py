@@ -10,18 +10,17 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
 
-from cfr_ray.engine import Engine, Request
 from cfr_ray.errors import InputError, NotFoundError
-from cfr_ray.method import load_method
-from cfr_ray.process import collect_garbage_rarely
+from cfr_ray.inference.engine import Engine, Request
+from cfr_ray.methods.base import load_method
 from cfr_ray.registry.home import Home
 from cfr_ray.registry.manifest import Release
 from cfr_ray.registry.releases import open_reader
-from cfr_ray.results import answer_of
+from cfr_ray.runtime.process import collect_garbage_rarely
+from cfr_ray.runtime.resources import Workers
 from cfr_ray.serving.follower import Follower
 from cfr_ray.serving.protocol import ApiError, Question, ReplicaState, Update
 from cfr_ray.serving.ray_defaults import listen_on_the_nodes_address_only
-from cfr_ray.workers import Workers
 
 logger = logging.getLogger("ray.serve")
 
@@ -54,7 +53,7 @@ class Replica:
         began = time.perf_counter()
         request = Request(
             question.sample,
-            self._follower.knowledge,
+            self._follower.expert_set,
             question.expert,
             question.sampling,
             question.route_only,
@@ -81,12 +80,12 @@ class Replica:
             del self._listeners[request]
 
     async def state(self) -> ReplicaState:
-        knowledge, running = self._follower.knowledge, len(self._engine.running)
+        expert_set, running = self._follower.expert_set, len(self._engine.running)
         return ReplicaState(
             f"{socket.gethostname()}:{os.getpid()}",
-            knowledge.release,
-            list(knowledge.experts),
-            not self._method.classifies,
+            expert_set.release,
+            list(expert_set.experts),
+            not self._settings.spec.classifies,
             self._follower.problem,
             running,
             max(0, len(self._listeners) - running),
@@ -99,7 +98,7 @@ class Replica:
 
     def _inspect(self, question: Question) -> None:
         """Refuse a bad request now, so that it neither queues nor holds up a batch."""
-        if question.classify and not self._method.classifies:
+        if question.classify and not self._settings.spec.classifies:
             raise InputError("This agent generates text. Use /v1/chat/completions")
         if (question.sampling.max_tokens or 0) > (limit := self._settings.backbone.max_tokens):
             raise InputError(f"max_tokens is over this agent's limit of {limit:,}")
@@ -108,8 +107,8 @@ class Replica:
             picture.load()
 
     def _run(self, workers: Workers, loaded: Future[Engine]) -> None:
-        """Loading happens here too. Were torch used on two threads, OpenMP would have more helpers
-        than there are cores, and put them to sleep between operations."""
+        """This thread also loads the model. If two threads used torch, OpenMP would start more
+        threads than there are cores, and then put them to sleep between operations."""
         try:
             engine = Engine(self._method.runner(workers.take_device()), self._settings.generate)
         except BaseException as error:
@@ -148,7 +147,7 @@ class _Listener:
 
 
 def _update(request: Request, sent: int, done: bool, first_token_seconds: float) -> Update:
-    cfr = answer_of(request).model_dump(exclude={"answer"})
+    cfr = request.answer().model_dump(exclude={"answer"})
     if (generation := request.generation) is None:
         return Update(cfr, finish_reason="stop")
     return Update(
@@ -157,7 +156,7 @@ def _update(request: Request, sent: int, done: bool, first_token_seconds: float)
         generation.finish_reason if done else None,
         generation.row.length,
         generation.tokens,
-        generation.probabilities,
+        generation.outputs.get("probabilities"),
         first_token_seconds,
         request.routing_seconds,
     )

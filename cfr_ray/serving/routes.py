@@ -10,11 +10,11 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.background import BackgroundTask
 from starlette.exceptions import HTTPException
 
-from cfr_ray.engine import AUTO, BASE
+from cfr_ray.config.settings import Settings
+from cfr_ray.inference.expert_set import AUTO, BASE
 from cfr_ray.serving import guards, replies
 from cfr_ray.serving.dispatcher import Dispatcher
 from cfr_ray.serving.protocol import ApiError, ChatBody, ClassifyBody, parse
-from cfr_ray.settings import Settings
 
 _PAGE_POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; frame-ancestors 'none'; "

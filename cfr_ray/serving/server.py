@@ -9,13 +9,13 @@ from typing import Any
 from ray import serve
 from ray.exceptions import RayError
 
-from cfr_ray.cluster import is_remote, ray_session
-from cfr_ray.configuration import Choices
 from cfr_ray.errors import CfrError, InputError
-from cfr_ray.ports import free_port
 from cfr_ray.registry.home import Home
-from cfr_ray.registry.releases import open_reader
-from cfr_ray.serving.application import bind, log_settings
+from cfr_ray.runtime.executors import stop_resting_workers
+from cfr_ray.runtime.ports import free_port
+from cfr_ray.runtime.process import is_remote
+from cfr_ray.runtime.ray_session import ray_session
+from cfr_ray.serving.application import bind, first_release, log_settings
 from cfr_ray.serving.guards import KEY_VARIABLE, is_loopback, key_digest
 from cfr_ray.serving.ray_defaults import show_only_the_deployments_logs
 
@@ -25,7 +25,7 @@ def running(
     home: Home, agent: str, reference: str, overrides: dict[str, Any], host: str, port: int
 ) -> Iterator[str]:
     """Yield the server's address once it answers."""
-    release = open_reader(home, agent).release(reference).with_settings(Choices.of(None, overrides))
+    release = first_release(home, agent, reference, overrides)
     protected = is_loopback(host) or key_digest(os.environ.get(KEY_VARIABLE))
     if not (protected or release.manifest.settings.serve.allow_no_key):
         raise InputError(
@@ -34,11 +34,12 @@ def running(
         )
     port = port if is_remote() else free_port(host, port)
     name = f"cfr-{agent}"
+    stop_resting_workers()
     with ray_session(worker_logs=True), ExitStack() as stack:
         show_only_the_deployments_logs()
         http = {"host": host, "port": port}
         try:
-            application = bind(home, agent, reference, overrides)
+            application = bind(home, agent, reference, release)
             serve.start(http_options=http, logging_config=log_settings())
             # Other applications may share a cluster's Serve.
             stack.callback(partial(serve.delete, name) if is_remote() else serve.shutdown)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from pyarrow import fs
 
-from cfr_ray.cluster import private_environment
+from cfr_ray.runtime.private_home import private_environment
 from tests.processes import free_port, started, wait_until
 
 ROOT = Path(__file__).parents[2]

@@ -10,7 +10,7 @@ from ray.autoscaler._private.aws.config import bootstrap_aws
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.serve.schema import ServeDeploySchema
 
-from cfr_ray.configuration import Choices
+from cfr_ray.config.requested import RequestedSettings
 from cfr_ray.serving.application import Arguments
 from tests.cluster.loopback import ROOT
 
@@ -64,7 +64,7 @@ def test_kuberays_files_agree_with_the_image_and_declare_their_gpus(name, key):
 def test_kuberays_job_and_service_are_ones_that_we_take():
     words = shlex.split(read("kuberay/rayjob.yaml")["spec"]["entrypoint"])
     flags = dict(zip(words[3::2], words[4::2], strict=True))
-    assert Choices.of(flags["--config"], dict([flags["--set"].split("=")])).overrides
+    assert RequestedSettings.of(flags["--config"], dict([flags["--set"].split("=")])).overrides
     config = yaml.safe_load(read("kuberay/rayservice.yaml")["spec"]["serveConfigV2"])
     (application,) = ServeDeploySchema(**config).applications
     assert application.import_path == read("serve/config.yaml")["applications"][0]["import_path"]

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.cluster
 
 HOLD_THE_LOCK = """
 import signal
-from cfr_ray.pipeline.locks import changing
+from cfr_ray.runtime.locks import changing
 from cfr_ray.registry.home import Home
 from cfr_ray.registry.store import Registry
 
@@ -111,7 +111,7 @@ def kill(processes):
 def battered(cluster, learn):
     """One job that meets every fault in turn."""
     job, checkpoints, killed_at = learn("bins"), Checkpoints(cluster), {}
-    for actor, when in (("MapWorker", "EncoderActor)).submit"), ("RouterActor", "RouterActor")):
+    for actor, when in (("EncoderActor", "EncoderActor.run"), ("RouterActor", "RouterActor")):
         wait_until(lambda when=when: cluster.named(when) or job.process.poll() is not None, 600)
         assert job.process.poll() is None, job.out.read_text()
         kill(cluster.named(actor))
@@ -199,7 +199,7 @@ def test_a_killed_job_goes_on_side_by_side_and_waits_for_another_jobs_lock(
     features = [plain_features(llava, domains[name]) for name in names]
     targets = np.eye(3).repeat([len(each) for each in features], 0)
     ridge = Ridge(0.1, fit_intercept=False).fit(np.vstack(features), targets)
-    weights = battered.registry.release("champion").knowledge().router.arrays["weights"]
+    weights = battered.registry.release("champion").expert_set().router.arrays["weights"]
     np.testing.assert_allclose(weights, ridge.coef_.T, atol=1e-3)
     assert cluster.files("cache") == []
     assert all(beyond_loopback(n.sockets()) == set() for n in (cluster.head, *cluster.workers))

@@ -3,11 +3,11 @@ import json
 import numpy as np
 import pytest
 
-from cfr_ray.data import json_rows
+from cfr_ray.config.settings import DataSettings
+from cfr_ray.data import json_rows, shards
 from cfr_ray.data.checking import Checker
 from cfr_ray.data.location import Location
 from cfr_ray.data.sources import find_files
-from cfr_ray.settings import DataSettings
 from tests import tiny
 
 GOOD = {"question": "q", "answer": "a"}
@@ -132,15 +132,36 @@ def test_a_holdout_keeps_the_rows_of_an_image_together(album):
 
 
 def test_shards_hold_every_row_once_and_an_images_rows_together(album):
-    shards = list(split(album)[0].shards())
-    assert len(shards) > 1
-    assert np.sort([position for shard in shards for position, _ in shard]).tolist() == [
+    parts = split(album)[0].shards()
+    assert len(parts) > 1
+    assert np.sort([position for shard in parts for position in shard.positions]).tolist() == [
         *range(225)
     ]
-    assert sum(len({sample.images[0].name for _, sample in shard}) for shard in shards) == 70
+    assert sum(len({sample.images[0].name for sample in shard.read()}) for shard in parts) == 70
 
 
 def test_the_checksum_follows_an_images_bytes(album):
     before = split(album)[0].checksum
     (album.parent / "5.png").write_bytes(tiny.png("blue"))
     assert split(album)[0].checksum != before
+
+
+def test_checking_in_several_processes_gives_the_same_rows_and_problems(album, monkeypatch):
+    with album.open("a") as file:
+        file.write("\n{oops\n" + json.dumps(GOOD | {"image": "gone.png"}))
+    found = []
+    for seconds in (1e9, 0):
+        monkeypatch.setattr("cfr_ray.data.checking._SECONDS_BEFORE_PROCESSES", seconds)
+        checker = Checker(DataSettings(holdout=0.2))
+        train, test = checker.domain(find_files(Location.of(album)))
+        found.append((train.checksum, list(test), checker.problems.texts()))
+    assert found[0] == found[1] and len(found[0][2]) == 2
+
+
+def test_images_past_a_shards_room_for_pixels_stay_as_files(album, monkeypatch):
+    monkeypatch.setattr(shards, "MAX_DECODED_PIXELS", 3 * 16 * 16)
+    samples = split(album)[0].shards()[0].read()
+    pictures = {p for sample in shards.decode_images(samples) for p in sample.images}
+    assert sum(picture.decoded is not None for picture in pictures) == 3 < len(pictures)
+    for picture in pictures:
+        assert picture.load().tobytes() == tiny.picture("red", picture.name[:-4]).tobytes()

@@ -12,13 +12,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from cfr_ray.config.settings import DataSettings
 from cfr_ray.data import json_rows
 from cfr_ray.data.checking import Checker
 from cfr_ray.data.image_files import read_image
 from cfr_ray.data.location import Location
 from cfr_ray.data.sample import Turn
 from cfr_ray.data.sources import find_files, split_argument
-from cfr_ray.settings import DataSettings
 from tests import tiny
 
 QUESTION = 'Which bin, "é"; or none?'

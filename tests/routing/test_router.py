@@ -1,4 +1,6 @@
+from collections import Counter
 from dataclasses import replace
+from functools import partial
 from itertools import permutations
 
 import numpy as np
@@ -9,11 +11,12 @@ from scipy.spatial.distance import mahalanobis
 from sklearn.linear_model import Ridge
 
 from cfr_ray import SettingsError
+from cfr_ray.config.plugins import ROUTERS
+from cfr_ray.config.settings import RouterSettings
 from cfr_ray.routing import ellipsoid
 from cfr_ray.routing.familiarity import distance_quantiles
 from cfr_ray.routing.moments import Moments, add_moments, dump_moments, load_moments, stack
 from cfr_ray.routing.router import Router
-from cfr_ray.settings import RouterSettings
 
 WIDTH = 12
 
@@ -161,3 +164,37 @@ def test_wide_features_are_reduced_and_still_routed(monkeypatch):
     )
     assert max(array.size for array in router.arrays.values()) == 200 * 32
     assert set(experts(router, text=draw(2, 50, 9, width=200))) == {"2"}
+
+
+@pytest.mark.parametrize("kind", ROUTERS.built_in)
+def test_every_kind_reads_a_domain_twice_at_most_and_routes_a_batch_as_its_rows(kind):
+    reads = Counter()
+
+    def read(number):
+        reads[number] += 1
+        return moments_of(prompt=draw(number, 50), text=draw(number, 50), image=draw(number, 50))
+
+    settings = RouterSettings(kind=kind, reject_rate=0)
+    router = Router.solve({str(n): partial(read, n) for n in range(3)}, settings)
+    assert len(reads) == 3 and max(reads.values()) <= 2
+    rows = [
+        dict.fromkeys(["prompt", "text", "image"][: 2 + n % 2], draw(n, 1, 9)[0]) for n in range(3)
+    ]
+    for number, (row, route) in enumerate(zip(rows, router.route(stack(rows)), strict=True)):
+        (alone,) = router.route(stack([row]))
+        assert route.expert == alone.expert == str(number)
+        assert (route.scores, route.familiarity) == (
+            pytest.approx(alone.scores),
+            pytest.approx(alone.familiarity),
+        )
+
+
+def test_solves_that_share_a_memo_equal_those_that_do_not():
+    domains = {name: moments_of(text=draw(n, 50)).copy for n, name in enumerate("abcd")}
+    memo, rows = {}, {"text": draw(2, 9, 9)}
+    for order in permutations(domains):
+        shared, alone = (
+            Router.solve(domains, RouterSettings(), order=order, memo=m) for m in (memo, None)
+        )
+        np.testing.assert_allclose(shared.costs(rows), alone.costs(rows), atol=1e-6)
+    assert len(memo) < 24

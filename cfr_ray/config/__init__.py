@@ -1,0 +1,1 @@
+"""Settings, presets, and the tables of routers and methods."""

@@ -1,0 +1,200 @@
+"""Where settings come from: a preset or file, the agent's defaults, and overrides."""
+
+import copy
+import difflib
+import os
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from importlib import resources
+from pathlib import Path
+from typing import Any, get_args
+
+import yaml
+from pydantic import ValidationError
+
+from cfr_ray.config.settings import ColumnRole, RouterSettings, Settings
+from cfr_ray.errors import SettingsError
+
+Config = str | os.PathLike[str] | Settings | None
+"""A preset's name, a YAML file, or settings of which only the fields given count."""
+
+_PRESETS = resources.files("cfr_ray.config") / "presets"
+_ONE_CALL = ("train.", "data.")
+_PER_DOMAIN = re.compile(r"^domains\.[A-Za-z][\w-]*\.(?=train\.|data\.)", re.ASCII)
+_ANY_METHOD = Settings(router=RouterSettings(reject_rate=0))
+_MAX_CONFIG_BYTES = 2**20
+
+
+def preset_names() -> list[str]:
+    return sorted(file.name.removesuffix(".yaml") for file in _PRESETS.iterdir())
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, Mapping) and prefix.count(".") < 4:
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+@dataclass(frozen=True)
+class RequestedSettings:
+    """What one call asks for, by dotted key."""
+
+    config: dict[str, Any]
+    overrides: dict[str, Any]
+
+    @classmethod
+    def of(
+        cls, config: Config = None, overrides: Mapping[str, Any] | None = None
+    ) -> "RequestedSettings":
+        requested = cls(_read(config), dict(flatten(overrides or {})))
+        _apply(_ANY_METHOD, requested.config | requested.overrides)
+        return requested
+
+    def for_new_agent(self, has_gpu: Callable[[], bool]) -> Settings:
+        """The defaults that a first `learn` leaves with the agent."""
+        values = dict(self.config)
+        if "preset" not in values:
+            spec = _apply(_ANY_METHOD, values | self.overrides).spec
+            preset = _read(spec.presets[has_gpu()])
+            values = preset | _without_presets_model(values, preset)
+        lasting = {k: v for k, v in self.overrides.items() if not k.startswith(_ONE_CALL)}
+        if lasting.get("method", values["method"]) != values["method"] and "preset" in self.config:
+            raise SettingsError(f"method: preset {values['preset']} is for {values['method']}.")
+        return _apply(Settings(), values | _without_presets_model(lasting, values))
+
+    def resolve(self, defaults: Settings, *, new: bool = False) -> tuple[Settings, Settings]:
+        """Return the settings of this call, and the agent's defaults after it."""
+        asked = ({} if new else self.config) | self.overrides
+        fixed = ("method", "backbone.", *defaults.spec.fixed)
+        if not new:
+            _refuse_changes(defaults, {k: v for k, v in asked.items() if k.startswith(fixed)})
+        free = {key: value for key, value in asked.items() if not key.startswith(fixed)}
+        lasting = {k: v for k, v in free.items() if k in self.overrides}
+        lasting = {k: v for k, v in lasting.items() if not k.startswith(_ONE_CALL)}
+        return _apply(defaults, free), _apply(defaults, lasting)
+
+    def for_domain(self, settings: Settings, name: str) -> Settings:
+        """Apply `domains.NAME.*`. A plain key that this call sets wins over a stored one."""
+        own = {}
+        for full, value in settings.domains.items():
+            domain, _, key = full.partition(".")
+            if domain == name and (
+                key not in self.overrides or f"domains.{full}" in self.overrides
+            ):
+                own[key] = value
+        return _apply(settings, own)
+
+    def scoring(self, name: str) -> dict[str, Any]:
+        """The `scorer` and `tolerance` that this call itself gives for a domain."""
+        return {
+            field: values[key]
+            for values in (self.config, self.overrides)
+            for field in ("scorer", "tolerance")
+            for key in (f"data.{field}", f"domains.{name}.data.{field}")
+            if key in values
+        }
+
+    def refuse_other_domains(self, names: Collection[str]) -> None:
+        for key in self.overrides:
+            if key.startswith("domains.") and key.split(".")[1] not in names:
+                raise SettingsError(f"{key}: the domains here are {', '.join(names)}.")
+
+    def allow_only(self, *prefixes: str) -> None:
+        """Refuse a setting that this command would ignore."""
+        for key in self.overrides:
+            if not _PER_DOMAIN.sub("", key).startswith(prefixes):
+                allowed = ", ".join(f"{each}*" if each[-1] == "." else each for each in prefixes)
+                raise SettingsError(f"{key}: only {allowed} apply here.")
+
+
+def _without_presets_model(values: dict[str, Any], preset: dict[str, Any]) -> dict[str, Any]:
+    """A preset's image size and revision are its own model's, so another model drops them."""
+    if values.get("backbone.model", preset["backbone.model"]) == preset["backbone.model"]:
+        return values
+    return {"backbone.image_size": None, "backbone.revision": None} | values
+
+
+def _refuse_changes(defaults: Settings, asked: dict[str, Any]) -> None:
+    fixed = dict(flatten(defaults.model_dump()))
+    wanted = dict(flatten(_apply(_ANY_METHOD, asked).model_dump()))
+    if Path(wanted["backbone.model"]).expanduser().is_dir():
+        wanted["backbone.model"] = str(Path(wanted["backbone.model"]).expanduser().resolve())
+    for key in asked:
+        # The stored revision is a commit, which a branch name cannot be compared with.
+        loose = key == "backbone.revision" and len(wanted[key] or "") != 40
+        if wanted[key] not in (fixed[key], None) and not loose:
+            raise SettingsError(
+                f"{key}: this agent uses {fixed[key]}, and its experts fit nothing else. "
+                f"For {wanted[key]}, start another agent with --agent NAME."
+            )
+
+
+def _read(config: Config) -> dict[str, Any]:
+    if config is None:
+        return {}
+    if isinstance(config, Settings):
+        return dict(flatten(config.model_dump(exclude_unset=True)))
+    name = os.fspath(config)
+    if name in preset_names():
+        preset = yaml.safe_load((_PRESETS / f"{name}.yaml").read_bytes())
+        return {"preset": name, **dict(flatten(preset))}
+    try:
+        with open(name, "rb") as file:
+            text = file.read(_MAX_CONFIG_BYTES + 1)
+        if len(text) > _MAX_CONFIG_BYTES or any(
+            isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)
+        ):
+            raise SettingsError(f"{name}: a config file is under 1 MiB, and has no YAML aliases.")
+        loaded = yaml.safe_load(text) or {}
+    except OSError as error:
+        raise SettingsError(
+            f"{name}: neither a preset ({', '.join(preset_names())}) nor a readable file "
+            f"({error.strerror})."
+        ) from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise SettingsError(f"{name}: not valid YAML: {error}") from None
+    if not isinstance(loaded, dict):
+        raise SettingsError(f"{name}: expected settings, such as `train: {{epochs: 2}}`.")
+    values = dict(flatten(loaded))
+    if "preset" not in values:
+        return values
+    if values["preset"] not in preset_names():
+        raise SettingsError(f"{name}: preset must be one of {', '.join(preset_names())}.")
+    preset = _read(values["preset"])
+    return preset | _without_presets_model(values, preset)
+
+
+def _apply(settings: Settings, values: Mapping[str, Any]) -> Settings:
+    tree = copy.deepcopy(settings.model_dump())
+    known = [*dict(flatten(Settings().model_dump()))]
+    known += [f"data.columns.{role}" for role in get_args(ColumnRole)]
+    for key, value in values.items():
+        if key == "preset":
+            continue
+        if (own := _PER_DOMAIN.sub("", key)) != key:
+            checked = dict(flatten(_apply(_ANY_METHOD, {own: value}).model_dump()))
+            tree["domains"][key.removeprefix("domains.")] = checked[own]
+            continue
+        if key not in known:
+            close = difflib.get_close_matches(key, known, 1)
+            hint = f"Did you mean {close[0]}?" if close else "docs/settings.md lists them."
+            raise SettingsError(f"{key}: no such setting. {hint}")
+        *sections, leaf = key.split(".")
+        branch = tree
+        for section in sections:
+            branch = branch[section]
+        branch[leaf] = os.fspath(value) if isinstance(value, os.PathLike) else value
+    try:
+        return Settings.model_validate(tree)
+    except ValidationError as error:
+        lines = [
+            f"{'.'.join(map(str, each['loc']))}: {message}, not {each['input']!r:.80}."
+            if each["loc"]
+            else f"{message}."
+            for each in error.errors()
+            for message in [each["msg"].removeprefix("Value error, ")]
+        ]
+        raise SettingsError("\n".join(lines)) from None

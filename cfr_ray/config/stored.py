@@ -1,0 +1,76 @@
+"""Reading settings that another version stored, so that they mean what they meant then.
+
+`first_values.json` gives each setting the value that it has in a release that does not name it:
+what the product did before the setting existed. A new setting adds a line there. No line ever
+changes, whatever becomes of the default.
+"""
+
+import json
+from collections.abc import Mapping
+from importlib import resources
+from typing import Any, get_args
+
+from cfr_ray.config.settings import ColumnRole, Settings
+
+FIRST_VALUES = json.loads((resources.files("cfr_ray.config") / "first_values.json").read_bytes())
+_SHAPE_AN_EXPERT = ("expert", "lear", "train")
+# These decide how a training runs, not what it learns.
+_OPERATIONAL = {
+    "train.workers",
+    "train.deepspeed",
+    "train.zero_stage",
+    "train.micro_batch_size",
+    "train.gradient_checkpointing",
+    "train.checkpoint_minutes",
+}
+
+
+def known_settings(stored: Mapping[str, Any], unknown: set[str]) -> dict[str, Any]:
+    """Every setting that this version has. The dotted keys of the others go into `unknown`."""
+    unknown.update(stored.keys() - FIRST_VALUES.keys())
+    domains = {}
+    for key, value in stored.get("domains", {}).items():
+        if _is_setting(key.partition(".")[2]):
+            domains[key] = value
+        else:
+            unknown.add(f"domains.{key}")
+    sections = {
+        name: known_section(name, stored.get(name, {}), unknown)
+        for name in FIRST_VALUES.keys() - {"method", "domains"}
+    }
+    return sections | {"method": stored["method"], "domains": domains}
+
+
+def known_section(name: str, stored: Mapping[str, Any], unknown: set[str]) -> dict[str, Any]:
+    """The same for one section, such as `router`."""
+
+    def known(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+        others = {key for key in values if not _is_setting(f"{prefix}.{key}")}
+        unknown.update(f"{prefix}.{key}" for key in others)
+        return {
+            key: known(value, f"{prefix}.{key}") if isinstance(value, dict) else value
+            for key, value in values.items()
+            if key not in others
+        }
+
+    return dict(FIRST_VALUES[name]) | known(stored, name)
+
+
+def expert_recipe(settings: Settings) -> dict[str, Any]:
+    """The settings that shape an expert, where they differ from their first values.
+
+    So neither a new setting nor a new default changes a stored fingerprint.
+    """
+    recipe = {}
+    for name in _SHAPE_AN_EXPERT:
+        values = getattr(settings, name).model_dump()
+        if changed := {k: v for k, v in values.items() if v != FIRST_VALUES[name][k]}:
+            recipe[name] = {k: v for k, v in changed.items() if f"{name}.{k}" not in _OPERATIONAL}
+    return recipe
+
+
+def _is_setting(key: str) -> bool:
+    if key.startswith("data.columns."):
+        return key.removeprefix("data.columns.") in get_args(ColumnRole)
+    section, _, name = key.partition(".")
+    return name in FIRST_VALUES.get(section, ())

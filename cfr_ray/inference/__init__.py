@@ -1,0 +1,1 @@
+"""Answering: the scheduler, the key-value cache and sampling."""

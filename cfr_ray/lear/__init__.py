@@ -1,1 +1,0 @@
-"""LEAR: two ViT branches and a light expert per domain, for image classification."""

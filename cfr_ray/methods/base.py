@@ -1,0 +1,65 @@
+"""What a continual-learning method gives the stages, and what it is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    import torch
+
+    from cfr_ray.config.settings import Settings
+    from cfr_ray.data.encoded import RowReader
+    from cfr_ray.data.sample import Sample
+    from cfr_ray.data.weights import Files, Weights
+    from cfr_ray.inference.expert_set import ExpertSet
+    from cfr_ray.inference.runner import Runner
+    from cfr_ray.routing.moments import Features
+    from cfr_ray.training.trainable import TrainableModel
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """All that a method may read when it trains an expert. Nothing is read until it asks."""
+
+    rows: RowReader
+    has_images: bool
+    start: Weights | None = None
+    """The expert to go on from, as when a domain is extended."""
+    domain: str = ""
+    samples: Iterable[Sample] = ()
+    """The same rows as text, without their pixels."""
+    features: Callable[[], Features] = dict
+    """The views of some thousands of the rows, or of all if they are fewer."""
+    previous: ExpertSet | None = None
+    """The release that this training builds on. Only a sequential method is given it."""
+
+
+class Method(Protocol):
+    """A method bound to a backbone. Making one loads no weights."""
+
+    def inspect(self, sample: Sample, *, answers: bool) -> None:
+        """Raise DataError if the backbone cannot take this sample. Its images may be unread."""
+
+    def check_adapter(self, files: Files) -> None:
+        """Raise InputError unless this expert from elsewhere fits the backbone."""
+
+    def image_bytes(self, device: torch.device) -> int:
+        """The most that one encoded image takes in the cache."""
+
+    def runner(self, device: torch.device) -> Runner: ...
+
+    def import_for_training(self) -> None:
+        """Import what `trainable` needs. A worker calls it while the data is being checked."""
+
+    def trainable(
+        self, settings: Settings, data: TrainingData, device: torch.device, dtype: torch.dtype
+    ) -> TrainableModel:
+        """`settings` are the domain's, which may differ from the method's in `train` and `data`."""
+
+
+def load_method(settings: Settings) -> Method:
+    """This imports torch and transformers."""
+    method: Method = settings.spec.load(settings)
+    return method

@@ -1,0 +1,87 @@
+"""Samples to encoded rows, and rows to the features that the router reads."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+from transformers import DynamicCache
+
+from cfr_ray.data.encoded import Encoded
+from cfr_ray.inference.kv_cache import past_of
+from cfr_ray.models.backbone import Backbone, LanguageModel, images_of
+
+if TYPE_CHECKING:
+    from cfr_ray.data.sample import Sample
+    from cfr_ray.models.prompts import Prompter
+
+# Early layers hold the words and later ones the meaning. Stored moments depend on this list.
+_DEPTHS = (0, 0.07, 0.13, 0.27, 0.4, 0.53, 0.67, 0.83, 1)
+
+
+def encode_rows(
+    samples: Sequence[Sample],
+    prompter: Prompter,
+    backbone: Backbone,
+    *,
+    batch_size: int,
+    answers: bool,
+) -> list[Encoded]:
+    """Tokenise samples, and run the vision tower once for each distinct image."""
+    digests = [[picture.digest for picture in sample.images] for sample in samples]
+    pictures = {
+        digest: picture
+        for sample, row_digests in zip(samples, digests, strict=True)
+        for digest, picture in zip(row_digests, sample.images, strict=True)
+    }
+    distinct = list(pictures)
+    ids: dict[bytes, list[int]] = {}
+    seen: dict[bytes, Tensor] = {}
+    for start in range(0, len(distinct), batch_size):
+        batch = {d: prompter.pixels(pictures[d].load()) for d in distinct[start:][:batch_size]}
+        ids.update((digest, pixels.ids) for digest, pixels in batch.items())
+        seen.update(zip(batch, backbone.see(list(batch.values())), strict=True))
+
+    rows = []
+    for sample, row_digests in zip(samples, digests, strict=True):
+        tokens = prompter.tokens(sample, [ids[d] for d in row_digests], answers=answers)
+        tensors = {f"image{index}": seen[digest] for index, digest in enumerate(row_digests)}
+        tensors["ids"] = torch.tensor(tokens.ids)
+        tensors["words"] = torch.tensor(tokens.words)
+        if answers:
+            tensors["learned"] = torch.tensor(tokens.learned)
+        rows.append(Encoded(tensors, length=len(tokens.ids), targets=sum(tokens.learned)))
+    return rows
+
+
+def add_features(
+    rows: Sequence[Encoded], model: LanguageModel, batch_size: int, *, past: bool = False
+) -> None:
+    """Pool each prompt into its views. Every adapter must be off.
+
+    `prompt` is the paper's: the mean of the last hidden states. `text` is the mean direction of
+    the user's words over several depths, and `image` that of the vision tower's output.
+    """
+    began = time.perf_counter()
+    by_length = sorted(rows, key=lambda row: row.length)
+    for start in range(0, len(rows), batch_size):
+        batch = by_length[start : start + batch_size]
+        prompts = [
+            {**row.tensors, "ids": row.tensors["ids"][: len(row.tensors["words"])]} for row in batch
+        ]
+        cache = DynamicCache() if past else None
+        layers = model.layers(model.embed(prompts), _DEPTHS, cache)
+        for index, (row, prompt) in enumerate(zip(batch, prompts, strict=True)):
+            states = torch.stack([layer[index, : len(prompt["ids"])] for layer in layers]).float()
+            words = normalize(states[:, prompt["words"].to(states.device)], dim=2)
+            views = {"prompt": states[-1].mean(0), "text": normalize(words.mean((0, 1)), dim=0)}
+            if images := images_of(prompt):
+                views["image"] = normalize(torch.cat(images).float().mean((0, 1)), dim=0)
+            row.features.update((view, vector.cpu().numpy()) for view, vector in views.items())
+            row.past = past_of(cache, index, slice(len(prompt["ids"]))) if past else None
+    for row in rows:
+        row.pooling_seconds = time.perf_counter() - began

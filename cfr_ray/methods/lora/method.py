@@ -1,0 +1,55 @@
+"""CF-Router as a `Method`."""
+
+from importlib import import_module
+
+import torch
+
+from cfr_ray.config.settings import Settings
+from cfr_ray.data.sample import Sample
+from cfr_ray.data.weights import Files
+from cfr_ray.inference.runner import Runner
+from cfr_ray.methods.base import TrainingData
+from cfr_ray.methods.lora.adapter_check import check_adapter
+from cfr_ray.methods.lora.runner import LoraRunner
+from cfr_ray.models.backbone import Backbone
+from cfr_ray.models.hardware import inference_dtype
+from cfr_ray.models.hub import pretrained
+from cfr_ray.models.prompts import Prompter
+from cfr_ray.training.trainable import TrainableModel
+
+
+class LoraMethod:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._prompter = Prompter(settings.backbone)
+
+    def inspect(self, sample: Sample, *, answers: bool) -> None:
+        self._prompter.inspect(sample, answers=answers)
+
+    def check_adapter(self, files: Files) -> None:
+        check_adapter(files, self._prompter)
+
+    def image_bytes(self, device: torch.device) -> int:
+        vision = self._prompter.config.vision_config
+        patch = vision.patch_size if isinstance(vision.patch_size, int) else vision.patch_size[0]
+        pixels = max(each.inputs["pixel_values"].numel() for each in self._prompter.largest_images)
+        numbers: int = pixels // (3 * patch**2) * vision.hidden_size
+        return numbers * inference_dtype(self._settings.backbone.dtype, device).itemsize
+
+    def runner(self, device: torch.device) -> Runner:
+        dtype = inference_dtype(self._settings.backbone.dtype, device)
+        return LoraRunner(self._settings, self._prompter, self._backbone(device, dtype))
+
+    def import_for_training(self) -> None:
+        import_module("cfr_ray.methods.lora.trainable")
+
+    def trainable(
+        self, settings: Settings, data: TrainingData, device: torch.device, dtype: torch.dtype
+    ) -> TrainableModel:
+        from cfr_ray.methods.lora.trainable import TrainableLora  # Only training imports PEFT.
+
+        return TrainableLora(settings, data, self._prompter, self._backbone(device, dtype))
+
+    def _backbone(self, device: torch.device, dtype: torch.dtype) -> Backbone:
+        model = pretrained(self._prompter.model_class, self._settings.backbone, dtype=dtype)
+        return Backbone(self._settings.backbone.model, model.to(device))

@@ -1,0 +1,122 @@
+"""A new PEFT LoRA expert on the frozen language model."""
+
+from __future__ import annotations
+
+import json
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import peft
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from cfr_ray.data.encoded import Encoded
+from cfr_ray.data.weights import Files
+from cfr_ray.methods.base import TrainingData
+from cfr_ray.methods.lora.encoding import encode_rows
+from cfr_ray.methods.lora.experts import CONFIG_FILE, CUE_KEY, WEIGHTS_FILE, from_position
+from cfr_ray.models.backbone import Backbone, Row
+
+if TYPE_CHECKING:
+    from cfr_ray.config.settings import Settings
+    from cfr_ray.data.sample import Sample
+    from cfr_ray.models.prompts import Prompter
+
+
+class TrainableLora(nn.Module):
+    def __init__(
+        self, settings: Settings, data: TrainingData, prompter: Prompter, backbone: Backbone
+    ) -> None:
+        super().__init__()
+        self._train = settings.train
+        self._prompter, self._backbone = prompter, backbone
+        self._cue = prompter.cue if settings.expert.scope == "answer" else None
+        own_projector = settings.expert.projector and data.has_images and not self._cue
+        # Workers hang unless they all run the same modules, with or without an image.
+        self._filler = (
+            backbone.see([prompter.blank_image()])[0][:1]
+            if prompter.sees and (settings.train.workers > 1 or settings.train.zero_stage == 3)
+            else None
+        )
+        config = peft.LoraConfig(
+            r=settings.expert.rank,
+            lora_alpha=settings.expert.alpha,
+            lora_dropout=settings.expert.dropout,
+            target_modules=_pattern(list(backbone.linear_layers())),
+            modules_to_save=[str(backbone.projector_name)] if own_projector else None,
+            revision=settings.backbone.revision,
+        )
+        if data.start is None:
+            adapted = peft.get_peft_model(backbone.model, config)
+        else:
+            files = data.start.read()
+            self._cue = json.loads(files[CONFIG_FILE]).get(CUE_KEY)
+            with tempfile.TemporaryDirectory() as folder:
+                for name, content in _activated_by(None, files).items():
+                    Path(folder, name).write_bytes(content)
+                adapted = peft.PeftModel.from_pretrained(backbone.model, folder, is_trainable=True)
+        # Not a submodule: DeepSpeed would shard and broadcast the idle vision tower.
+        self._save = adapted.save_pretrained
+        # PEFT finds where to activate from `input_ids`, and we pass only embeddings.
+        self._acts: Tensor | None = None
+        for name, layer in adapted.named_modules() if self._cue else ():
+            if name.endswith(".lora_A.default"):
+                layer.register_forward_hook(lambda _, __, low: low * self._acts)
+        if settings.train.gradient_checkpointing:
+            backbone.model.gradient_checkpointing_enable({"use_reentrant": False})
+        self.model = backbone.language_model()
+        self._attention = self._fused_attention = self.model.config._attn_implementation
+        self.train()
+
+    def forward(self, rows: Sequence[Row]) -> Tensor:
+        embeds = self.model.embed(rows, filler=self._filler)
+        if embeds.is_cpu and embeds.dtype == torch.bfloat16:
+            # The fused kernel's backward pass is slow here, and pays only for long rows.
+            self._attend_with("eager" if embeds.shape[1] <= 256 else self._fused_attention)
+        if self._cue:
+            starts = [len(row["words"]) - len(self._cue) for row in rows]
+            self._acts = from_position(starts, embeds.shape[1], embeds.device)
+        hidden = self.model.hidden(embeds)
+        learned = pad_sequence([row["learned"][1:] for row in rows], batch_first=True)
+        targets = torch.cat([row["ids"][row["learned"]] for row in rows]).to(hidden.device)
+        # The head is the widest layer, so it runs only where there is a label.
+        logits = self.model.logits(hidden[:, :-1][learned.to(hidden.device)])
+        return nn.functional.cross_entropy(logits, targets, reduction="sum")
+
+    def encode(self, samples: Sequence[Sample]) -> list[Encoded]:
+        size = len(samples)
+        return encode_rows(samples, self._prompter, self._backbone, batch_size=size, answers=True)
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        trained = {name: p for name, p in self.named_parameters() if p.requires_grad}
+        lora = [p for name, p in trained.items() if ".lora_" in name]
+        projector = [p for name, p in trained.items() if ".lora_" not in name]
+        rates = (lora, self._train.learning_rate), (projector, self._train.projector_learning_rate)
+        return [{"params": params, "lr": rate} for params, rate in rates if params]
+
+    def export(self) -> dict[str, Files]:
+        with tempfile.TemporaryDirectory() as folder:
+            self._save(folder, save_embedding_layers=False)
+            names = CONFIG_FILE, WEIGHTS_FILE
+            files = {name: Path(folder, name).read_bytes() for name in names}
+        return {"expert": _activated_by(self._cue, files) if self._cue else files}
+
+    def _attend_with(self, implementation: str) -> None:
+        if implementation != self._attention:
+            self.model.decoder.set_attn_implementation(implementation)
+            self._attention = implementation
+
+
+def _activated_by(cue: list[int] | None, files: Files) -> Files:
+    """Make it PEFT's activated LoRA, which acts from these tokens on, or else a plain one."""
+    config = json.loads(files[CONFIG_FILE]) | {CUE_KEY: cue, "task_type": cue and "CAUSAL_LM"}
+    return files | {CONFIG_FILE: json.dumps(config, indent=2).encode()}
+
+
+def _pattern(layers: list[str]) -> str:
+    """A regular expression for these full names, with the block numbers left open."""
+    return "|".join(sorted({re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(n)) for n in layers}))

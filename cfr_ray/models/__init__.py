@@ -1,0 +1,1 @@
+"""Loading a backbone and taking it apart, with one file for each family."""

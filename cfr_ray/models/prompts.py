@@ -1,0 +1,281 @@
+"""Samples to token ids and pixel tensors. Loads no weights."""
+
+import io
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from itertools import takewhile
+from typing import Any
+
+import jinja2
+import torch
+import transformers
+from PIL import Image
+
+from cfr_ray.config.settings import BackboneSettings
+from cfr_ray.data.images import Picture
+from cfr_ray.data.sample import Sample, Turn
+from cfr_ray.errors import DataError, SettingsError
+from cfr_ray.models.backbone import Pixels
+from cfr_ray.models.family import family_of
+from cfr_ray.models.hub import pretrained
+
+_LITERAL = "<|cfr_literal_{}|>"
+_CHARACTERS_PER_TOKEN = 64  # More than any real text has; spares tokenising a hopeless row.
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: list[int]
+    learned: list[bool]
+    """Which tokens belong to an answer."""
+    words: list[bool]
+    """For each token of the prompt, true if it is the conversation's and not the template's."""
+
+
+class Prompter:
+    def __init__(self, settings: BackboneSettings) -> None:
+        self.settings = settings
+        self.config = pretrained(transformers.AutoConfig, settings)
+        self.sees = hasattr(self.config, "vision_config")
+        loader = _processor_class(self.config) if self.sees else transformers.AutoTokenizer
+        self.processor = pretrained(loader, settings)
+        self.tokenizer = self.processor.tokenizer if self.sees else self.processor
+        if not getattr(self.processor, "chat_template", None):
+            raise SettingsError(
+                f"backbone.model: {settings.model} has no chat template. Name a chat model."
+            )
+        positions = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        self.limit: int = min(settings.max_tokens, positions or settings.max_tokens)
+        self.stop_ids = self._stop_ids()
+        self.family = family_of(self.config)
+        self.image_options = (
+            self.family.image_options(self.processor, settings) if self.sees else {}
+        )
+        self._ids_at = lru_cache(1024)(lambda size: self.blank_image(size).ids)
+        self._marker = str(self.processor.image_token) if self.sees else None
+        self._marker_id = self._marker and self.tokenizer.convert_tokens_to_ids(self._marker)
+        self._reserve_literals()
+
+    @property
+    def model_class(self) -> Any:
+        if self.sees:
+            return transformers.AutoModelForImageTextToText
+        return transformers.AutoModelForCausalLM
+
+    def example(self) -> tuple[Sample, dict[str, torch.Tensor]]:
+        """A question, and what the model's own processor makes of it."""
+        turn = Turn.of("user", [None] * self.sees + ["What is this?"])
+        text = self.render([turn], open_answer=True)
+        options = {"add_special_tokens": self._adds_special_tokens(text), "return_tensors": "pt"}
+        pictures: tuple[Picture, ...] = ()
+        if self.sees:
+            Image.radial_gradient("L").save(file := io.BytesIO(), "PNG")
+            pictures = (Picture("a test image", file.getvalue()),)
+            options |= {"images": [pictures[0].load()], **self.image_options}
+        return Sample((turn,), pictures), self.processor(text=text, **options)
+
+    def tokens(self, sample: Sample, images: Sequence[list[int]], *, answers: bool) -> Tokens:
+        """Tokenise a sample, given the ids that stand for each of its images."""
+        ids, learned, prompt_length = self._text_tokens(sample, answers)
+        words = self._words(sample, ids[:prompt_length])
+        pending = iter(images)
+        spans = [next(pending) if token == self._marker_id else [token] for token in ids]
+        tokens = Tokens(
+            [token for span in spans for token in span],
+            [flag for span, flag in zip(spans, learned, strict=True) for _ in span],
+            [word for span, word in zip(spans, words, strict=False) for _ in span],
+        )
+        if len(tokens.ids) > self._room(answers):
+            raise self._too_long(f"{len(tokens.ids):,} tokens")
+        return tokens
+
+    def inspect(self, sample: Sample, *, answers: bool) -> None:
+        """Refuse what `tokens` would. How many tokens an image takes depends on its size alone."""
+        most = len(self._text_tokens(sample, answers)[0])
+        most += sum(max(len(each.ids) for each in self.largest_images) for _ in sample.images)
+        if most > self._room(answers):
+            images = [self._ids_at(each.size or each.load().size) for each in sample.images]
+            self.tokens(sample, images, answers=answers)
+
+    def pixels(self, image: Image.Image) -> Pixels:
+        self._require_sight()
+        inputs = self.processor(
+            text=self._marker,
+            images=[image],
+            add_special_tokens=False,
+            return_tensors="pt",
+            **self.image_options,
+        )
+        ids = inputs.pop("input_ids")[0].tolist()
+        per_token = ("attention_mask", "token_type_ids", "mm_token_type_ids")
+        return Pixels(ids, {key: value for key, value in inputs.items() if key not in per_token})
+
+    def blank_image(self, size: tuple[int, int] = (64, 64)) -> Pixels:
+        return self.pixels(Image.new("RGB", size))
+
+    @cached_property
+    def largest_images(self) -> list[Pixels]:
+        """Blank images, one of which is cut into the most tiles."""
+        if not self.settings.tiling:
+            return [self.blank_image()]
+        return [self.blank_image(size) for size in [(4096, 4096), (4096, 3072), (4096, 342)]]
+
+    @cached_property
+    def cue(self) -> list[int]:
+        """The tokens that end every prompt and open its answer, such as `Assistant:`."""
+        turns = [[Turn.of("user", [text])] for text in ("Why?", "go")]
+        opened, other = (self._encode(self.render(each, open_answer=True)) for each in turns)
+        added = len(opened) - _shared(
+            opened, self._encode(self.render(turns[0], open_answer=False))
+        )
+        return opened[-max(1, min(added, _shared(opened[::-1], other[::-1]))) :]
+
+    def render(self, turns: Sequence[Turn], *, open_answer: bool) -> str:
+        messages = [{"role": turn.role, "content": self._content(turn)} for turn in turns]
+        try:
+            return str(
+                self.processor.apply_chat_template(
+                    messages, tokenize=False, add_generation_prompt=open_answer
+                )
+            )
+        except jinja2.TemplateError as error:
+            raise DataError(f"turns that the model's chat template refuses: {error}") from None
+
+    def _adds_special_tokens(self, text: str) -> bool:
+        """Follow `apply_chat_template`: a processor adds the start token if the text lacks it."""
+        start = self.tokenizer.bos_token
+        return self.sees and not (start and text.startswith(start))
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(
+            self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        )
+
+    def _text_tokens(self, sample: Sample, answers: bool) -> tuple[list[int], list[bool], int]:
+        if sample.images:
+            self._require_sight()
+        characters = sum(len(turn.text) + 1 for turn in sample.turns)
+        if characters > self.limit * _CHARACTERS_PER_TOKEN:
+            raise self._too_long(f"{characters:,} characters")
+        ids = self._encode(self.render(sample.turns, open_answer=True))
+        if ids.count(self._marker_id or -1) != len(sample.images):
+            raise DataError("image left out: the model's chat template does not place it")
+        learned = [False] * len(ids)
+        if not answers or len(ids) > self.limit:
+            return ids, learned, len(ids)
+        for index, turn in enumerate(sample.turns):
+            if turn.role == "assistant" and index:
+                before, reply = self._exchange(sample.turns[:index], turn)
+                for position, token in enumerate(reply, len(before)):
+                    if ids[position : position + 1] != [token]:
+                        break
+                    learned[position] = True
+        _, reply = self._exchange(sample.turns, Turn.of("assistant", sample.answers[:1]))
+        return ids + reply, learned + [True] * len(reply), len(ids)
+
+    def _words(self, sample: Sample, ids: list[int]) -> list[bool]:
+        """Leave out the opening and ending that the prompt shares with an empty question.
+
+        A row that has only images gets the ending, so that every row has a `text` view.
+        """
+        first = next(index for index, turn in enumerate(sample.turns) if turn.role == "user")
+        images = takewhile(lambda part: part is None, sample.turns[first].parts)
+        empty = [*sample.turns[:first], Turn("user", (*images, ""))]
+        frame = self._encode(self.render(empty, open_answer=True))
+        start, end = _shared(ids, frame), len(ids) - _shared(ids[::-1], frame[::-1])
+        words = [start <= index < end and t != self._marker_id for index, t in enumerate(ids)]
+        return words if any(words) else [*words[:-1], True]
+
+    def _exchange(self, turns: Sequence[Turn], answer: Turn) -> tuple[list[int], list[int]]:
+        """Return a prompt's ids, and the ids that the model should go on with.
+
+        The answer is tokenised together with its prompt, since apart they may not join up. The
+        prompt always keeps the ids that it has at inference.
+        """
+        prompt = self.render(turns, open_answer=True)
+        whole = self.render([*turns, answer], open_answer=False).rstrip()
+        if not whole.startswith(prompt):
+            whole = prompt + self._escape(answer.text)
+        before, together = self._encode(prompt), self._encode(whole)
+        if together[: len(before)] == before:
+            reply = together[len(before) :]
+        else:
+            reply = self._encode(whole[len(prompt) :], opening=False)
+        for position, token in enumerate(reply):
+            if token in self.stop_ids:
+                return before, reply[: position + 1]
+        return before, [*reply, self.stop_ids[0]]
+
+    def _content(self, turn: Turn) -> str | list[dict[str, str]]:
+        if not self.sees:
+            return self._escape(turn.text)
+        return [
+            {"type": "image"} if part is None else {"type": "text", "text": self._escape(part)}
+            for part in turn.parts or ("",)
+        ]
+
+    def _reserve_literals(self) -> None:
+        """Give each control token a stand-in, which `_encode` spells out as ordinary text."""
+        added = self.tokenizer.added_tokens_decoder.values()
+        controls = {token.content for token in added if token.special}
+        controls |= {self._marker} if self._marker else set()
+        # Users could type a stand-in too, so the stand-ins' prefix is escaped like a control.
+        ordered = sorted({*controls, _LITERAL.partition("{")[0]}, key=lambda t: (-len(t), t))
+        self._stand_in = {text: _LITERAL.format(index) for index, text in enumerate(ordered)}
+        self._controls = re.compile("|".join(map(re.escape, ordered)))
+        self.tokenizer.add_tokens(list(self._stand_in.values()), special_tokens=True)
+        self._literal = {
+            self.tokenizer.convert_tokens_to_ids(stand_in): text
+            for text, stand_in in self._stand_in.items()
+        }
+
+    def _escape(self, text: str) -> str:
+        return self._controls.sub(lambda match: self._stand_in[match[0]], text)
+
+    def _encode(self, text: str, *, opening: bool = True) -> list[int]:
+        special = opening and self._adds_special_tokens(text)
+        ids: list[int] = []
+        for token in self.tokenizer.encode(text, add_special_tokens=special):
+            if literal := self._literal.get(token):
+                for piece in (literal[:1], literal[1:]):  # In two, it is no control token.
+                    ids += self.tokenizer.encode(piece, add_special_tokens=False)
+            else:
+                ids.append(token)
+        return ids
+
+    def _stop_ids(self) -> list[int]:
+        try:
+            ends = pretrained(transformers.GenerationConfig, self.settings).eos_token_id
+        except SettingsError:  # The file is optional.
+            ends = None
+        ends = ends if isinstance(ends, list) else [ends]
+        return [end for end in (self.tokenizer.eos_token_id, *ends) if end is not None]
+
+    def _require_sight(self) -> None:
+        if not self.sees:
+            raise DataError(f"image for a text-only model: {self.settings.model} cannot see")
+
+    def _room(self, answers: bool) -> int:
+        return self.limit if answers else self.limit - 1
+
+    def _too_long(self, size: str) -> DataError:
+        return DataError(
+            f"too long for the model: {size}, and the limit is {self.limit:,} tokens with the "
+            "answer (backbone.max_tokens)"
+        )
+
+
+def _processor_class(config: Any) -> Any:
+    """The model's processor, without any part for video: that would need torchvision."""
+    usual = transformers.PROCESSOR_MAPPING.get(type(config), None)
+    if usual is None or "video_processor" not in (parts := usual.get_attributes()):
+        return transformers.AutoProcessor
+    parts.remove("video_processor")
+    return type(usual.__name__, (usual,), {"get_attributes": staticmethod(parts.copy)})
+
+
+def _shared(first: list[int], second: list[int]) -> int:
+    """The length of the common opening."""
+    return sum(1 for _ in takewhile(bool, map(int.__eq__, first, second)))

@@ -1,1 +1,0 @@
-"""The stages that run on Ray, the same for every method."""

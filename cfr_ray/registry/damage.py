@@ -1,0 +1,49 @@
+"""Finding a release's missing or damaged files, and saying how to get past them."""
+
+import shlex
+from collections.abc import Iterator
+
+from cfr_ray.errors import StorageError
+from cfr_ray.registry.manifest import Domain, Release
+
+_RESTORE = "Restore the artifact from a backup, or roll back to a release without it (cfr rollback)"
+
+
+def find_damage(release: Release, *, everything: bool = False) -> list[str]:
+    """Read what answering needs and, with `everything`, the moments and test records too."""
+    return [
+        f"{fault} {_RESTORE}{other_ways}."
+        for digest, what, other_ways in _parts(release, everything)
+        if (fault := release.artifacts.fault(digest, what))
+    ]
+
+
+def require_whole(release: Release) -> None:
+    if damage := find_damage(release):
+        raise StorageError("\n".join([f"Release {release.number} cannot be served.", *damage]))
+
+
+def is_damaged(release: Release, domain: Domain) -> bool:
+    return any(release.artifacts.fault(digest, what) for digest, what in _files(domain, True))
+
+
+def _parts(release: Release, everything: bool) -> Iterator[tuple[str, str, str]]:
+    manifest = release.manifest
+    yield manifest.router, "the router", ", or solve it again (cfr reroute)"
+    if manifest.shared:
+        yield manifest.shared, "the shared weights", ""
+    for domain in manifest.domains:
+        data = shlex.quote(f"{domain.name}={domain.trainings[0].uri}")
+        ways = (
+            f", or learn the domain again (cfr learn {data} --replace), or forget it "
+            f"(cfr forget {domain.name})"
+        )
+        yield from ((digest, what, ways) for digest, what in _files(domain, everything))
+
+
+def _files(domain: Domain, everything: bool) -> Iterator[tuple[str, str]]:
+    yield domain.expert, f"the expert {domain.name}"
+    if everything:
+        yield domain.moments, f"the moments of {domain.name}"
+        for digest in (digest for t in domain.tests for digest in (t.features, t.answers)):
+            yield digest, f"the test record of {domain.name}"

@@ -1,0 +1,1 @@
+"""Where the stages run: Ray, its workers and resources, the cache and locks."""

@@ -1,0 +1,56 @@
+"""A process's tokeniser and backbone, each loaded on first use and then kept."""
+
+import gc
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from cfr_ray.config.settings import Settings
+from cfr_ray.inference.engine import Engine
+from cfr_ray.methods.base import Method, load_method
+
+if TYPE_CHECKING:
+    import torch
+
+# Changing one of these needs no new load.
+_NOT_OF_THE_MODEL: dict[str, Any] = {
+    **dict.fromkeys(
+        ["train", "data", "router", "review", "serve", "cluster", "cache", "domains"], True
+    ),
+    "generate": {"max_tokens"},
+}
+
+
+class LoadedModel:
+    def __init__(self, settings: Settings, device: "torch.device") -> None:
+        self._settings, self.device = settings, device
+
+    @classmethod
+    def reusing(
+        cls, earlier: "LoadedModel | None", settings: Settings, device: "torch.device"
+    ) -> "LoadedModel":
+        if earlier and (earlier.device, _key(earlier._settings)) == (device, _key(settings)):
+            return earlier
+        if earlier:
+            earlier.free_gpu()
+        return cls(settings, device)
+
+    @cached_property
+    def method(self) -> Method:
+        return load_method(self._settings)
+
+    @cached_property
+    def engine(self) -> Engine:
+        return Engine(self.method.runner(self.device), self._settings.generate)
+
+    def free_gpu(self) -> None:
+        """Give the GPU's memory back. On a CPU, the weights stay."""
+        if self.device.type == "cuda":
+            import torch
+
+            vars(self).pop("engine", None)
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+def _key(settings: Settings) -> dict[str, Any]:
+    return settings.model_dump(exclude=_NOT_OF_THE_MODEL)

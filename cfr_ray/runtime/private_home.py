@@ -1,0 +1,79 @@
+"""The temporary home of a private Ray, and the variables that keep that Ray on this machine."""
+
+import fcntl
+import os
+import secrets
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_TOKEN = secrets.token_hex(32)  # Ray keeps the first token that a process sees.
+_ROOT = Path("/tmp")  # Ray's sockets go under it, and a socket's path may have only 100 bytes.
+_LOCK = "in-use"
+# `read` returns when this process ends, however it does. Ray's processes then need a moment to go.
+_DELETE_AFTERWARDS = 'read _; sleep 3; rm -rf "$0"'
+
+
+@contextmanager
+def private_environment() -> Iterator[dict[str, str]]:
+    """Yield the variables under which a Ray node listens on loopback and calls nobody.
+
+    Ray asks the clouds' metadata addresses where it runs unless ~/ray_bootstrap_config.yaml
+    exists, so it gets a home folder of its own, with links to the user's caches and credentials.
+    """
+    with _temporary_folder() as folder:
+        (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+        with suppress(OSError):  # Without it, a first download would be deleted with this folder.
+            (Path.home() / ".cache").mkdir(exist_ok=True)
+        for name in (".cache", ".config", ".local", ".aws", ".mlflow", "Library"):
+            if (Path.home() / name).exists():
+                (folder / name).symlink_to(Path.home() / name)
+        yield {
+            "HOME": str(folder),
+            "RAY_TMPDIR": str(folder),
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+            "RAY_AUTH_TOKEN": os.environ.get("RAY_AUTH_TOKEN", _TOKEN),
+            "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",
+            # At Ray's default of 15, any busy program starves the workers until they time out.
+            "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112
+            "GLOO_SOCKET_IFNAME": LOOPBACK,
+            "NCCL_SOCKET_IFNAME": LOOPBACK,
+        }
+
+
+@contextmanager
+def _temporary_folder() -> Iterator[Path]:
+    """After `kill -9`, a watching shell deletes it. If that is killed too, the next run does."""
+    _delete_abandoned()
+    folder = Path(tempfile.mkdtemp(prefix="cfr-", dir=_ROOT))
+    command = ["/bin/sh", "-c", _DELETE_AFTERWARDS, str(folder)]
+    nowhere = subprocess.DEVNULL
+    with (
+        open(folder / f".{_LOCK}", "w") as lock,
+        subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere, start_new_session=True
+        ) as watcher,
+    ):
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            (folder / f".{_LOCK}").rename(folder / _LOCK)  # Only now can another run find it.
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+            watcher.kill()
+
+
+def _delete_abandoned() -> None:
+    for folder in _ROOT.glob("cfr-*"):
+        with suppress(OSError):
+            if folder.lstat().st_uid == os.getuid():
+                with open(folder / _LOCK) as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    shutil.rmtree(folder)

@@ -1,0 +1,49 @@
+"""Switches that hold for a whole process."""
+
+import gc
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def is_remote() -> bool:
+    """Whether work goes to a cluster that is already running."""
+    return os.environ.get("RAY_ADDRESS", "local") not in ("", "local")
+
+
+def collect_garbage_rarely() -> None:
+    """For our own processes: the collector takes a third of the time to import torch."""
+    gc.set_threshold(100_000, 10, 10)
+
+
+def wait_for_stop() -> None:
+    """Return on Ctrl-C or SIGTERM, and ignore further ones so that the clean-up finishes."""
+    stops = signal.SIGINT, signal.SIGTERM
+    with suppress(KeyboardInterrupt):
+        for stop in stops:
+            signal.signal(stop, signal.default_int_handler)
+        while True:
+            time.sleep(3600)
+    for stop in stops:
+        signal.signal(stop, signal.SIG_IGN)
+
+
+@contextmanager
+def redirected(descriptor: int, target: int) -> Iterator[None]:
+    """Unlike contextlib's, this also holds for native code and child processes."""
+    sys.stdout.flush()
+    saved = os.dup(descriptor)
+    os.dup2(target, descriptor)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, descriptor)
+        os.close(saved)

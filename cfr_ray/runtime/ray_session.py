@@ -1,0 +1,127 @@
+"""Joining a Ray cluster, or starting a private one that stays on this machine."""
+
+import logging
+import os
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import ray
+from ray._private import ray_constants
+
+from cfr_ray.config.verbosity import is_verbose
+from cfr_ray.errors import CfrError
+from cfr_ray.runtime.private_home import private_environment
+from cfr_ray.runtime.process import cores, is_remote, redirected
+
+_PRIVATE = "cfr_private"
+
+
+class _Session:
+    """This process's Ray, which lasts until the last of its users has left."""
+
+    lock = threading.Lock()
+    users = 0
+    started: ExitStack | None = None
+    """None if the Ray is the caller's own."""
+
+
+def is_private() -> bool:
+    """Whether the running Ray is one that `ray_session` started on this machine."""
+    return _PRIVATE in ray.cluster_resources()
+
+
+def is_last_user() -> bool:
+    """Whether Ray shuts down when the caller leaves its `ray_session`."""
+    return _Session.users == 1 and _Session.started is not None
+
+
+def on_this_node() -> dict[str, str]:
+    """A label selector."""
+    return {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+
+
+@contextmanager
+def ray_session(*, worker_logs: bool = False) -> Iterator[None]:
+    """Use the Ray that this process has, else the one at RAY_ADDRESS, else a private one."""
+    if not is_verbose():
+        warnings.filterwarnings("ignore", module=r"ray\.|cfr_ray\.runtime")
+    with _Session.lock:
+        if not ray.is_initialized():
+            _Session.started = _start(worker_logs)
+        _Session.users += 1
+    try:
+        yield
+    finally:
+        with _Session.lock:
+            _Session.users -= 1
+            if not _Session.users and (started := _Session.started):
+                _Session.started = None
+                started.close()
+
+
+def _start(worker_logs: bool) -> ExitStack:
+    """Return what ends it."""
+    with ExitStack() as stack:
+        variables, options = ({}, {}) if is_remote() else stack.enter_context(_private_ray())
+        # Ray's processes die with the thread that starts them, so that thread is ours to keep.
+        # Off the main thread, ray.init also leaves the caller's SIGTERM handler alone.
+        thread = stack.enter_context(ThreadPoolExecutor(1, "ray"))
+        stack.callback(lambda: thread.submit(ray.shutdown).result())
+        try:
+            thread.submit(_init, variables, worker_logs, options).result()
+        except (ConnectionError, ray.exceptions.RayError) as error:
+            raise CfrError(f"Cannot start or join Ray: {error}") from error
+        return stack.pop_all()
+
+
+def _init(variables: Mapping[str, str], worker_logs: bool, options: Mapping[str, Any]) -> None:
+    with ExitStack() as stack:
+        stack.enter_context(_environment(variables))
+        if not is_verbose():  # Ray's core has a log of its own, and announces its level there.
+            stack.enter_context(_environment({"RAY_BACKEND_LOG_LEVEL": "fatal"}))
+            nowhere = stack.enter_context(open(os.devnull, "w")).fileno()
+            stack.enter_context(redirected(1, nowhere))
+            stack.enter_context(redirected(2, nowhere))
+        ray.init(
+            log_to_driver=worker_logs or is_verbose(),
+            logging_level=logging.INFO if is_verbose() else logging.CRITICAL,
+            **options,
+        )
+
+
+@contextmanager
+def _private_ray() -> Iterator[tuple[dict[str, str], dict[str, Any]]]:
+    """Yield the environment and the options for `ray.init`."""
+    options = {
+        "address": "local",
+        "num_cpus": max(cores() + 1, 4),  # Tasks must find room beside the long-lived workers.
+        "resources": {_PRIVATE: 1},
+        "include_dashboard": False,
+    }
+    clustered = ray_constants.ENABLE_RAY_CLUSTER
+    ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its variable when it was imported.
+    try:
+        with private_environment() as variables:
+            # Ray's two agent processes otherwise outlive a driver that is killed.
+            variables["RAY_enable_pipe_based_agent_to_parent_health_check"] = "1"
+            yield variables, options
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = clustered
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

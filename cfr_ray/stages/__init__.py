@@ -1,0 +1,1 @@
+"""The stages of the work: read, encode, reduce, train, answer and commit."""

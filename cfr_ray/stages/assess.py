@@ -1,0 +1,50 @@
+"""Assessing: route every domain's test rows, and answer only those with no stored answer."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+from cfr_ray.evaluation.record import Score
+from cfr_ray.registry.manifest import Domain, Release
+from cfr_ray.registry.scoring import outcomes, scorer_of
+from cfr_ray.runtime.executor import Context
+from cfr_ray.stages.answer import TestSet, answer_lacking
+from cfr_ray.stages.encoded_rows import EncodedRows
+
+
+def assess(
+    context: Context,
+    draft: Release,
+    base: Release | None,
+    encoded: Mapping[str, EncodedRows],
+    *,
+    generate: bool,
+) -> tuple[Domain, ...]:
+    """Return the domains with their scores. `encoded` holds test sets at hand, by checksum."""
+    expert_set, tests, routes = draft.expert_set(), {}, {}
+    for domain in draft.manifest.domains:
+        tests[domain.name] = [
+            # Its stored answers were given under the settings of `base`.
+            TestSet.stored(context, base or draft, domain.name, each)
+            for each in domain.tests
+        ]
+        for test, stored in zip(tests[domain.name], domain.tests, strict=True):
+            if stored.checksum in encoded:
+                test.rows = partial(encoded.get, stored.checksum)
+            routes[test] = expert_set.router.route(test.record.features)
+            test.want(expert_set, routes[test])
+            # Its own expert answers each row too, so that a better router needs no test file.
+            test.want(expert_set, [replace(r, shares={domain.name: 1.0}) for r in routes[test]])
+    if generate:
+        answer_lacking(context, draft.manifest.settings, expert_set, list(routes))
+
+    def scored(domain: Domain) -> Domain:
+        stored, found = [], []
+        for test, old in zip(tests[domain.name], domain.tests, strict=True):
+            answers = draft.artifacts.write(test.record.dump_answers())
+            stored.append(old.model_copy(update={"answers": answers}))
+            found += outcomes(test.record, expert_set, routes[test])
+        score = Score.of(domain.name, found, scorer_of(domain))
+        return domain.model_copy(update={"tests": tuple(stored), "score": score})
+
+    return tuple(scored(domain) if domain.tests else domain for domain in draft.manifest.domains)

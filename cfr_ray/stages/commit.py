@@ -1,0 +1,104 @@
+"""Committing: solve, assess, review and release. The caller holds the agent's lock."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from cfr_ray.config.settings import Settings
+from cfr_ray.errors import ChangedMeanwhileError
+from cfr_ray.registry.damage import find_damage
+from cfr_ray.registry.history import end_release
+from cfr_ray.registry.manifest import Domain, Manifest, Release, Stage
+from cfr_ray.registry.review import Verdict, describe, review
+from cfr_ray.registry.store import CHALLENGER, CHAMPION, Registry
+from cfr_ray.registry.tracking import log_run
+from cfr_ray.runtime.executor import Context
+from cfr_ray.stages.assess import assess
+from cfr_ray.stages.encoded_rows import EncodedRows
+from cfr_ray.stages.reduce import solve_router
+
+
+@dataclass(frozen=True)
+class Change:
+    """The next release, before its router is solved. Its artifacts are stored already."""
+
+    title: str
+    base: Release | None
+    settings: Settings
+    defaults: Settings
+    domains: tuple[Domain, ...]
+    shared: str | None
+    learned: str | None = None
+    generate: bool = True
+    """Load the backbone for test rows that need a new answer."""
+    aliases: tuple[str, ...] | None = None
+    """Move these, whatever the review says."""
+    encoded_tests: Mapping[str, EncodedRows] = field(default_factory=dict)
+    losses: Sequence[float] = ()
+    skipped_rows: Mapping[str, int] = field(default_factory=dict)
+
+
+def commit(context: Context, registry: Registry, change: Change) -> tuple[Release, Verdict]:
+    """Artifacts are written first and aliases move last, so a crash leaves the old release."""
+    aliases = registry.aliases()
+    if not change.aliases and aliases.get(CHALLENGER) != (change.base and change.base.number):
+        raise _changed()
+    if change.base and (unknown := change.base.manifest.unknown_settings):
+        context.progress.note(
+            f"Warning: release {change.base.number} is from a newer cfr-ray. The next one leaves "
+            f"out its settings {', '.join(unknown)}."
+        )
+    draft = _assessed(context, registry, change)
+    manifest, champion = draft.manifest, registry.find(CHAMPION)
+    verdict = review(manifest, champion)
+    if change.aliases:
+        verdict = Verdict(CHAMPION in change.aliases, "a purge does not wait for a review")
+    elif damage := find_damage(draft):
+        verdict = Verdict(False, " ".join(damage).removesuffix("."))
+    run_id = log_run(registry, manifest, change.losses, change.skipped_rows)
+    # The agent's lock does not stop a rollback from another machine, or MLflow's own pages. And
+    # an alias has no compare-and-swap, so look again as late as can be.
+    if registry.aliases() != aliases:
+        raise _changed()
+    release = registry.publish(manifest, run_id, *describe(manifest, champion, verdict))
+    if registry.aliases() != aliases:
+        end_release(registry, release.number, "the agent was changed from elsewhere meanwhile.")
+        raise _changed()
+    for alias in change.aliases or (CHALLENGER, *[CHAMPION] * verdict.promoted):
+        registry.point(alias, release.number)
+    return release, verdict
+
+
+def _changed() -> ChangedMeanwhileError:
+    return ChangedMeanwhileError("The agent was changed from elsewhere meanwhile. Run this again.")
+
+
+def _assessed(context: Context, registry: Registry, change: Change) -> Release:
+    """The release, but for its number."""
+    artifacts = registry.artifacts
+    with context.progress.stage("Solving the router"):
+        moments = {
+            d.name: artifacts.weights(d.moments, f"the moments of {d.name}") for d in change.domains
+        }
+        router = solve_router(context.executor, moments, change.settings.router)
+    manifest = Manifest(
+        change=change.title,
+        parent=change.base.number if change.base else None,
+        settings=change.settings,
+        defaults=change.defaults,
+        domains=change.domains,
+        router=artifacts.write(router.dump()),
+        router_sha256=router.sha256,
+        shared=change.shared,
+    )
+    draft = Release(0, manifest, artifacts)
+    domains = assess(context, draft, change.base, change.encoded_tests, generate=change.generate)
+    accuracy = {domain.name: domain.score.accuracy if domain.score else None for domain in domains}
+    earlier = [
+        stage.model_copy(
+            update={"accuracy": {n: a for n, a in stage.accuracy.items() if n in accuracy}}
+        )
+        for stage in (change.base.stages if change.base else ())
+        if stage.learned in accuracy
+    ]
+    stages = (*earlier, Stage(release=None, learned=change.learned, accuracy=accuracy))
+    return Release(0, manifest.model_copy(update={"domains": domains, "stages": stages}), artifacts)

@@ -1,0 +1,42 @@
+"""Training: an expert from each plan's encoded rows."""
+
+from collections.abc import Iterator, Sequence
+
+from cfr_ray.errors import TrainingError
+from cfr_ray.runtime import cache
+from cfr_ray.runtime.executor import Context, TrainingPlan
+from cfr_ray.training.result import TrainingResult, is_finished, load_result
+from cfr_ray.training.schedule import Schedule
+
+
+def train_experts(
+    context: Context, title: str, plans: Sequence[TrainingPlan]
+) -> Iterator[TrainingResult]:
+    """Run these side by side, each from what its folder holds of an earlier attempt.
+
+    The results come in order. A failed one raises in its turn, so those before it can be released.
+    """
+    left = [plan for plan in plans if not is_finished(plan.folder)]
+    errors = {}
+    if left:
+        steps = sum(Schedule(len(plan.data.rows), plan.settings.train).steps for plan in left)
+        with context.progress.stage(f"{title}: training", steps) as advance:
+            ends = context.executor.train(left, advance)
+            errors = {plan.folder: error for plan, error in zip(left, ends, strict=True)}
+            if error := errors.get(plans[0].folder):
+                raise error
+    return (_result(plan, errors.get(plan.folder)) for plan in plans)
+
+
+def _result(plan: TrainingPlan, error: Exception | None) -> TrainingResult:
+    if error:
+        raise error
+    with cache.reachable():
+        result = load_result(plan.folder)
+    if not result.weights:
+        plan.folder.delete_folder()
+        raise TrainingError(
+            f"Training diverged at step {len(result.losses)}: the loss or the weights are not "
+            "finite. Its expert was not released. Lower train.learning_rate."
+        )
+    return result

@@ -1,0 +1,1 @@
+"""Training one expert: the loop, its schedule, optimisers and checkpoints."""

@@ -1,0 +1,30 @@
+"""What a training leaves in its folder, until its domain is released."""
+
+import pickle
+from dataclasses import dataclass, field
+
+from cfr_ray.data.location import Location
+from cfr_ray.data.weights import Files
+
+_FILE = "result"
+
+
+@dataclass(frozen=True)
+class TrainingResult:
+    weights: dict[str, Files]
+    """As `TrainableModel.export` gives them. Empty if training diverged."""
+    losses: list[float] = field(default_factory=list)
+    seconds: float = 0.0
+    """What the steps took, without start-up."""
+
+    def save(self, folder: Location) -> None:
+        (folder / _FILE).write_whole(pickle.dumps(self))
+
+
+def is_finished(folder: Location) -> bool:
+    return (folder / _FILE).is_file()
+
+
+def load_result(folder: Location) -> TrainingResult:
+    result: TrainingResult = pickle.loads((folder / _FILE).read())
+    return result

@@ -1,0 +1,83 @@
+"""Storing a domain that was just learned, and describing the release that adds it."""
+
+from dataclasses import dataclass
+
+from cfr_ray.data.location import Location
+from cfr_ray.data.weights import Files
+from cfr_ray.evaluation.record import Record
+from cfr_ray.registry.artifacts import Artifacts
+from cfr_ray.registry.manifest import Domain, Release, StoredSource, StoredTest, StoredTraining
+from cfr_ray.stages.commit import Change
+from cfr_ray.stages.encoded_split import EncodedSplit
+from cfr_ray.training.result import TrainingResult
+from cfr_ray.workflows.preflight import CallSettings, CheckedDomain
+
+
+@dataclass(frozen=True)
+class EncodedDomain:
+    domain: CheckedDomain
+    train: EncodedSplit
+    test: EncodedSplit
+
+
+def change_for(
+    artifacts: Artifacts,
+    call: CallSettings,
+    base: Release | None,
+    extended: Domain | None,
+    encoded: EncodedDomain,
+    moments: Files,
+    trained: TrainingResult,
+) -> Change:
+    domain, write = encoded.domain, artifacts.write
+    domains = {each.name: each for each in (base.manifest.domains if base else ())}
+    known = domains.get(domain.name)
+    training = StoredTraining(
+        uri=str(domain.files.location),
+        seed=domain.settings.train.seed,
+        checksum=domain.train.checksum,
+        fingerprint=domain.fingerprint,
+        seconds=trained.seconds,
+    )
+    tests = {stored.checksum: stored for stored in (extended.tests if extended else ())}
+    if len(domain.test):
+        tests[domain.test.checksum] = _store_test(artifacts, domain, encoded.test)
+    domains[domain.name] = Domain(
+        name=domain.name,
+        rows=len(domain.train) + (extended.rows if extended else 0),
+        trainings=(*(extended.trainings if extended else ()), training),
+        expert=write(trained.weights["expert"]),
+        moments=write(moments),
+        tests=tuple(tests.values()),
+        description=domain.settings.data.description or (known.description if known else None),
+    )
+    shared = trained.weights.get("shared")
+    verb = "extend" if extended else "replace" if known else "learn"
+    settings, defaults = call.on(base)
+    return Change(
+        f"{verb} {domain.name}",
+        base,
+        call.requested.for_domain(settings, domain.name),
+        defaults,
+        domains=tuple(domains.values()),
+        shared=write(shared) if shared else base.manifest.shared if base else None,
+        learned=domain.name,
+        encoded_tests={domain.test.checksum: encoded.test.rows},
+        losses=trained.losses,
+        skipped_rows=domain.skipped_rows,
+    )
+
+
+def _store_test(artifacts: Artifacts, domain: CheckedDomain, test: EncodedSplit) -> StoredTest:
+    record, data = Record.of(test.features(), domain.test), domain.settings.reading
+    root = data.images and str(Location.of(data.images))
+    return StoredTest(
+        sources=tuple(
+            StoredSource(uri=str(source.location), is_tree=source.is_tree, split=source.split)
+            for source in (domain.files.train if data.holdout else domain.files.test)
+        ),
+        data=data.model_copy(update={"images": root}),
+        checksum=domain.test.checksum,
+        features=artifacts.write(record.dump_features()),
+        answers=artifacts.write(record.dump_answers()),
+    )

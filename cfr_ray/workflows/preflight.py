@@ -1,0 +1,199 @@
+"""Everything that can refuse a `learn`, done before anything trains."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from importlib.util import find_spec
+
+from cfr_ray.config.requested import RequestedSettings
+from cfr_ray.config.settings import Settings
+from cfr_ray.config.stored import expert_recipe
+from cfr_ray.data.checking import Checker
+from cfr_ray.data.location import Location
+from cfr_ray.data.rows import Rows
+from cfr_ray.data.sources import DomainFiles, check_name, find_files, split_argument
+from cfr_ray.data.weights import Files
+from cfr_ray.errors import DataError, InputError, SettingsError
+from cfr_ray.models.hub import pin
+from cfr_ray.registry.artifacts import checksum
+from cfr_ray.registry.manifest import Domain, Release
+from cfr_ray.routing.moments import PackedMoments
+from cfr_ray.routing.router import kind_of, require_view
+from cfr_ray.runtime.executor import Context
+from cfr_ray.runtime.loaded_model import LoadedModel
+from cfr_ray.stages.read import reader
+
+
+@dataclass(frozen=True)
+class LearnFlags:
+    replace: bool = False
+    extend: bool = False
+    skip_bad_rows: bool = False
+    adapter: Files | None = None
+
+
+@dataclass(frozen=True)
+class CheckedDomain:
+    name: str
+    settings: Settings
+    files: DomainFiles
+    train: Rows
+    test: Rows
+    fingerprint: str
+    skipped_rows: Mapping[str, int]
+
+    @property
+    def views(self) -> frozenset[str]:
+        views = self.settings.spec.views
+        return views if self.train.has_images else views - {"image"}
+
+    def is_in(self, known: Domain | None, flags: LearnFlags) -> bool:
+        """Whether learning it again would change nothing."""
+        prints = [training.fingerprint for training in known.trainings] if known else []
+        return prints == [self.fingerprint] if flags.replace else self.fingerprint in prints
+
+    def tests_differ_from(self, known: Domain) -> bool:
+        stored = {(test.checksum, test.data.scorer) for test in known.tests}
+        return (
+            bool(len(self.test)) and (self.test.checksum, self.settings.data.scorer) not in stored
+        )
+
+
+class CallSettings:
+    """The settings of one `learn` or `compare`, which lie on top of the agent's defaults."""
+
+    def __init__(
+        self, start: Release | None, requested: RequestedSettings, has_gpu: Callable[[], bool]
+    ) -> None:
+        self.start, self.requested = start, requested
+        if start:
+            self._first_defaults = start.manifest.defaults
+        else:
+            defaults = requested.for_new_agent(has_gpu)
+            self._first_defaults = defaults.model_copy(update={"backbone": pin(defaults.backbone)})
+        self.common = self.on(start)[0]
+
+    def on(self, base: Release | None) -> tuple[Settings, Settings]:
+        """Return the settings of this call, and the agent's defaults after it."""
+        first = self._first_defaults
+        stored = base.manifest.defaults if base else first
+        if (first.method, first.backbone) != (stored.method, stored.backbone):
+            raise InputError("Another run gave this agent a different backbone meanwhile.")
+        return self.requested.resolve(stored, new=self.start is None)
+
+    def by_domain(self, names: Collection[str]) -> dict[str, Settings]:
+        self.requested.refuse_other_domains(names)
+        own = {name: self.requested.for_domain(self.common, name) for name in names}
+        if any(each.train.deepspeed for each in own.values()) and not find_spec("deepspeed"):
+            raise SettingsError("train.deepspeed: DeepSpeed is not installed here.")
+        return own
+
+
+@dataclass(frozen=True)
+class _CheckAdapter:
+    files: Files
+
+    def run(self, model: LoadedModel) -> None:
+        model.method.check_adapter(self.files)
+
+
+def read_adapter(folder: Location) -> Files:
+    try:
+        names = ("adapter_config.json", "adapter_model.safetensors")
+        return {name: (folder / name).read() for name in names}
+    except OSError:
+        raise InputError(
+            f"--adapter {folder}: expected a folder with {' and '.join(names)}."
+        ) from None
+
+
+def locate(
+    arguments: Sequence[str | os.PathLike[str]], flags: LearnFlags
+) -> dict[str, DomainFiles]:
+    if not arguments:
+        raise InputError("Nothing to learn: give at least one [NAME=]DATA.")
+    if flags.extend and (flags.replace or flags.adapter):
+        raise InputError("--extend goes with neither --replace nor --adapter.")
+    if flags.adapter and len(arguments) > 1:
+        raise InputError("--adapter enrols one expert, so give one domain.")
+    located: dict[str, DomainFiles] = {}
+    for name, location in map(split_argument, arguments):
+        files = find_files(location)
+        if check_name(name, "domain") in located:
+            raise InputError(f"Two domains are named {name}. Name each with NAME=DATA.")
+        located[name] = files
+    return located
+
+
+def check_domains(
+    context: Context, located: Mapping[str, DomainFiles], call: CallSettings, flags: LearnFlags
+) -> tuple[list[CheckedDomain], list[str]]:
+    """Return the domains and the warnings, or raise with the problems of all of them."""
+    if flags.adapter:
+        list(context.executor.stream(call.common, [_CheckAdapter(flags.adapter)]))
+    domains, warnings, refusals = [], [], []
+    for name, settings in call.by_domain(located).items():
+        files = located[name]
+        with context.progress.stage(f"{name}: checking") as advance:
+            checker = Checker(settings.reading, reader(context, settings), advance)
+            train, test = checker.domain(files)
+        try:
+            checker.insist(skip_bad_rows=flags.skip_bad_rows)
+        except DataError as error:
+            refusals.append(str(error))
+        skipped = checker.problems.bad_rows
+        warnings += checker.warnings + [f"Skipped {text}" for text in checker.problems.texts()]
+        fingerprint = _fingerprint(train, settings, flags)
+        domains.append(CheckedDomain(name, settings, files, train, test, fingerprint, skipped))
+    if refusals:
+        raise DataError("\n".join(refusals))
+    for warning in warnings:
+        context.progress.note(f"Warning: {warning}")
+    return domains, warnings
+
+
+def refuse_missing_view(
+    domains: Sequence[CheckedDomain], call: CallSettings, flags: LearnFlags
+) -> None:
+    """Refuse a router that reads a view which a new or an earlier domain does not have."""
+    settings, start = call.common, call.start
+    if kind_of(settings.router).required_view() is None:
+        return
+    views = {domain.name: domain.views for domain in domains}
+    if start:
+        rerouted = settings.router != start.manifest.settings.router
+        for known in start.manifest.domains:
+            if flags.extend if known.name in views else rerouted:
+                stored = PackedMoments(start.moments(known).read())
+                views[known.name] = views.get(known.name, frozenset()).union(stored)
+    for name, found in views.items():
+        require_view(settings.router, name, found)
+
+
+def refuse_conflict(domain: CheckedDomain, base: Release | None, flags: LearnFlags) -> None:
+    known = base.manifest.domain(domain.name) if base else None
+    if known is None:
+        if flags.extend:
+            raise InputError(f"{domain.name} is not learned yet, so it cannot be extended.")
+        return
+    if domain.is_in(known, flags) or flags.replace:
+        return
+    same_rows = domain.train.checksum in {training.checksum for training in known.trainings}
+    if same_rows:
+        raise InputError(
+            f"{domain.name} is already learned from these rows, with other training settings. "
+            "Pass --replace to train it again."
+        )
+    if not flags.extend:
+        raise InputError(
+            f"{domain.name} is already learned from other data ({known.trainings[-1].uri}) than "
+            f"{domain.files.location} holds now. Pass --replace to train it afresh, --extend to "
+            "add this data, or choose another name with NAME=DATA."
+        )
+
+
+def _fingerprint(train: Rows, settings: Settings, flags: LearnFlags) -> str:
+    recipe = checksum(flags.adapter) if flags.adapter else expert_recipe(settings)
+    return hashlib.sha256(json.dumps([train.checksum, recipe], sort_keys=True).encode()).hexdigest()

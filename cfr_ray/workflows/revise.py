@@ -1,0 +1,58 @@
+"""New releases from stored moments alone: `forget` and `reroute`."""
+
+from cfr_ray.config.requested import RequestedSettings
+from cfr_ray.errors import NotFoundError
+from cfr_ray.registry.manifest import Release
+from cfr_ray.registry.review import Verdict
+from cfr_ray.registry.store import CHALLENGER, Registry
+from cfr_ray.runtime.cache import Cache
+from cfr_ray.runtime.executor import Context, Executor
+from cfr_ray.runtime.locks import changing
+from cfr_ray.runtime.progress import Progress
+from cfr_ray.stages.commit import Change, commit
+
+
+def without(base: Release, name: str) -> Change:
+    manifest = base.manifest
+    if manifest.domain(name) is None:
+        known = ", ".join(domain.name for domain in manifest.domains) or "nothing"
+        raise NotFoundError(f"Release {base.number} has no domain {name!r}. It knows {known}.")
+    kept = tuple(domain for domain in manifest.domains if domain.name != name)
+    shared = manifest.shared if kept else None
+    return Change(f"forget {name}", base, manifest.settings, manifest.defaults, kept, shared)
+
+
+def forget(
+    registry: Registry, name: str, executor: Executor, progress: Progress
+) -> tuple[Release, Verdict]:
+    with changing(registry, executor.stop_workers):
+        return apply(registry, without(registry.release(CHALLENGER), name), executor, progress)
+
+
+def reroute(
+    registry: Registry, requested: RequestedSettings, executor: Executor, progress: Progress
+) -> tuple[Release, Verdict]:
+    requested.allow_only("router.", "review.")
+    with changing(registry, executor.stop_workers):
+        base = registry.release(CHALLENGER)
+        manifest = base.manifest
+        change = Change(
+            " ".join(
+                ["reroute", *(f"{key}={value}" for key, value in requested.overrides.items())]
+            ),
+            base,
+            requested.resolve(manifest.settings)[0],
+            requested.resolve(manifest.defaults)[1],
+            manifest.domains,
+            manifest.shared,
+            generate=False,
+        )
+        return apply(registry, change, executor, progress)
+
+
+def apply(
+    registry: Registry, change: Change, executor: Executor, progress: Progress
+) -> tuple[Release, Verdict]:
+    """The caller holds the agent's lock."""
+    with Cache(registry.home, registry.agent, change.settings).scratch() as scratch:
+        return commit(Context(executor, scratch, progress), registry, change)

@@ -1,0 +1,177 @@
+"""Ray Train's expert against one trained by a plain PEFT loop on the same batches."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import numpy as np
+import peft
+import pytest
+import safetensors.torch
+import torch
+
+from cfr_ray import Settings, TrainingError
+from cfr_ray.data.checking import Checker
+from cfr_ray.data.location import Location
+from cfr_ray.data.sources import find_files
+from cfr_ray.methods.base import TrainingData, load_method
+from cfr_ray.runtime.executor import Context, TrainingPlan
+from cfr_ray.runtime.in_process import InProcess
+from cfr_ray.runtime.progress import Progress
+from cfr_ray.stages.encoded_rows import EncodedRows, write_shard
+from cfr_ray.stages.train import train_experts
+from cfr_ray.training.schedule import Schedule
+from tests import tiny
+from tests.plain import Plain
+from tests.processes import wait_until, workers_named
+
+
+def settings_of(llava, scope="all", dropout=0, **train):
+    # 11 rows in batches of 5 end on a batch of one, which leaves a second worker idle.
+    train = {"epochs": 2, "batch_size": 5, "learning_rate": 1e-2, "dtype": "float32", **train}
+    return Settings(
+        backbone={"model": str(llava)},
+        expert={"rank": 4, "alpha": 8, "scope": scope, "dropout": dropout},
+        train=train,
+    )
+
+
+@pytest.fixture(scope="module")
+def samples(domains):
+    rows, _ = Checker(Settings().data).domain(find_files(Location.of(domains["mixed"])))
+    return [sample for shard in rows.shards() for sample in shard.read()]
+
+
+@pytest.fixture
+def train(samples, tmp_path):
+    def run(settings, cached=None, executor=None, name="run"):
+        runner, folder = load_method(settings).runner(torch.device("cpu")), Location.of(tmp_path)
+        encoded = runner.encode(samples, answers=True)
+        index = [write_shard(folder, 0, encoded[:cached])]
+        if cached:
+            index.append(write_shard(folder, 1, encoded[cached:], samples[cached:]))
+        rows = EncodedRows(folder, np.concatenate(index))
+        plan = TrainingPlan(settings, TrainingData(rows, True), folder / name)
+        context = Context(executor or InProcess(), folder, Progress(shown=False))
+        return next(train_experts(context, name, [plan]))
+
+    return run
+
+
+def plain_training(settings, samples):
+    plain, recipe = Plain(settings.backbone.model), settings.train
+    options = {"modules_to_save": ["multi_modal_projector"]}
+    if settings.expert.scope == "answer":
+        options = tiny.activated(settings.backbone.model)
+    config = peft.LoraConfig(
+        r=4, lora_alpha=8, target_modules=r".*language_model.*_proj", **options
+    )
+    torch.manual_seed(recipe.seed)
+    model = peft.get_peft_model(plain.model, config)
+    trainable = {name: p for name, p in model.named_parameters() if p.requires_grad}
+    optimizer = torch.optim.AdamW(
+        [
+            {
+                "params": [p for n, p in trainable.items() if "lora" in n],
+                "lr": recipe.learning_rate,
+            },
+            {
+                "params": [p for n, p in trainable.items() if "lora" not in n],
+                "lr": recipe.projector_learning_rate,
+            },
+        ],
+        weight_decay=0,
+    )
+    schedule, losses = Schedule(len(samples), recipe), []
+    rates = torch.optim.lr_scheduler.LambdaLR(optimizer, schedule.rate)
+    for batch in schedule.batches():
+        terms = []
+        for sample in (samples[row] for row in batch):
+            inputs = plain.inputs(sample.question, [picture.data for picture in sample.images])
+            answer = torch.tensor(plain.tokenizer.encode(f" {sample.answers[0]}</s>"))
+            ids = torch.cat([inputs["input_ids"][0], answer])[None]
+            logits = model(input_ids=ids, pixel_values=inputs.get("pixel_values")).logits[0]
+            terms.append(
+                torch.nn.functional.cross_entropy(
+                    logits[-len(answer) - 1 : -1], answer, reduction="none"
+                )
+            )
+        loss = torch.cat(terms).mean()
+        (loss + 0 * sum(p.sum() for p in trainable.values())).backward()
+        torch.nn.utils.clip_grad_norm_(trainable.values(), recipe.clip)
+        optimizer.step()
+        optimizer.zero_grad()
+        rates.step()
+        losses.append(loss.item())
+    return peft.get_peft_model_state_dict(model), losses
+
+
+def assert_same(trained, settings, samples):
+    weights, losses = plain_training(settings, samples)
+    np.testing.assert_allclose(trained.losses, losses, rtol=2e-3, atol=1e-4)
+    found = safetensors.torch.load(trained.weights["expert"]["adapter_model.safetensors"])
+    torch.testing.assert_close(found, weights, atol=2e-3, rtol=0)
+
+
+def test_two_workers_under_zero_3_train_what_one_plain_loop_does(train, llava, samples, warm_ray):
+    """The cache has room for only half of the rows, so the workers encode the others again."""
+    settings = settings_of(llava, workers=2, zero_stage=3, micro_batch_size=2)
+    assert_same(train(settings, cached=5, executor=warm_ray), settings, samples)
+
+
+def test_an_expert_for_answers_alone_trains_as_pefts_activated_lora(train, llava, samples):
+    settings = settings_of(llava, "answer", deepspeed=False, gradient_checkpointing=True)
+    trained = train(settings)
+    assert_same(trained, settings, samples)
+    config = json.loads(trained.weights["expert"]["adapter_config.json"])
+    assert config["alora_invocation_tokens"] == tiny.cue(llava) and not config["modules_to_save"]
+
+
+def test_a_loss_that_is_not_finite_fails_the_run(train, llava, tmp_path):
+    with pytest.raises(TrainingError, match="not finite"):
+        train(settings_of(llava, learning_rate=1e30, deepspeed=False))
+    assert not (tmp_path / "run").exists()
+
+
+class Interrupted(InProcess):
+    def train(self, plans, advance):
+        steps = iter(range(3))
+        with suppress(StopIteration):
+            super().train(plans, lambda _: next(steps))
+        raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"deepspeed": False},
+        {"zero_stage": 0},
+        {"zero_stage": 2, "dtype": "bfloat16"},
+        {"zero_stage": 3},
+    ],
+    ids=str,
+)
+def test_an_interrupted_training_resumes_to_the_same_weights(train, llava, tmp_path, options):
+    settings = settings_of(llava, dropout=0.1, checkpoint_minutes=0, **options)
+    unbroken = train(settings, name="unbroken")
+    with pytest.raises(KeyboardInterrupt):
+        train(settings, executor=Interrupted())
+    # Marking a saved loss shows that those steps are not taken again.
+    losses = tmp_path / "run/losses.json"
+    assert json.loads(losses.read_text()) == unbroken.losses[:4]
+    losses.write_text(json.dumps([-1, *unbroken.losses[1:4]]))
+    resumed = train(settings)
+    assert (resumed.weights, resumed.losses) == (unbroken.weights, [-1, *unbroken.losses[1:]])
+
+
+def test_a_killed_worker_resumes_to_the_same_weights(train, llava, tmp_path, warm_ray):
+    settings = settings_of(llava, dropout=0.1, checkpoint_minutes=0, epochs=25)
+    with ThreadPoolExecutor() as pool:
+        killed = pool.submit(train, settings, executor=warm_ray)
+        wait_until(lambda: (tmp_path / "run/losses.json").exists() or killed.done(), pause=0.01)
+        (worker,) = workers_named("RayTrainWorker")
+        worker.kill()
+        assert not (tmp_path / "run/result").exists()
+        resumed = killed.result()
+    unbroken = train(settings, name="unbroken")
+    assert resumed.losses == unbroken.losses and resumed.weights == unbroken.weights
