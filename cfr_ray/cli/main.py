@@ -1,5 +1,6 @@
 """The entry point: one place for output, errors and exit statuses."""
 
+import gc
 import io
 import json
 import logging
@@ -25,7 +26,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    sys.exit(run(sys.argv[1:] if arguments is None else arguments))
+    status = run(sys.argv[1:] if arguments is None else arguments)
+    gc.freeze()  # Python would spend seconds on the libraries' objects before it exits.
+    sys.exit(status)
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -18,6 +18,14 @@ from cfr_ray.runtime.private_home import private_environment
 from cfr_ray.runtime.process import cores, is_remote, redirected
 
 _PRIVATE = "cfr_private"
+_TUNING = {
+    # Ray's two agent processes otherwise outlive a driver that is killed.
+    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
+    # A task's worker takes seconds to start, and Ray would end it after one idle second.
+    "RAY_idle_worker_killing_time_threshold_ms": str(10 * 60 * 1000),
+    "RAY_preload_python_modules": "cfr_ray.runtime.preload",
+    "RAY_enable_metrics_collection": "0",  # With no dashboard, nothing reads Ray's own.
+}
 
 
 class _Session:
@@ -81,6 +89,8 @@ def _start(worker_logs: bool) -> ExitStack:
 def _init(variables: Mapping[str, str], worker_logs: bool, options: Mapping[str, Any]) -> None:
     with ExitStack() as stack:
         stack.enter_context(_environment(variables))
+        # Ray's native handler would take SIGTERM for a crash, and abort three seconds later.
+        ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER = True
         if not is_verbose():  # Ray's core has a log of its own, and announces its level there.
             stack.enter_context(_environment({"RAY_BACKEND_LOG_LEVEL": "fatal"}))
             nowhere = stack.enter_context(open(os.devnull, "w")).fileno()
@@ -106,9 +116,7 @@ def _private_ray() -> Iterator[tuple[dict[str, str], dict[str, Any]]]:
     ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its variable when it was imported.
     try:
         with private_environment() as variables:
-            # Ray's two agent processes otherwise outlive a driver that is killed.
-            variables["RAY_enable_pipe_based_agent_to_parent_health_check"] = "1"
-            yield variables, options
+            yield variables | _TUNING, options
     finally:
         ray_constants.ENABLE_RAY_CLUSTER = clustered
 

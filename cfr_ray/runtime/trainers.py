@@ -16,6 +16,8 @@ from fsspec.implementations.memory import MemoryFileSystem
 from pyarrow.fs import FSSpecHandler, PyFileSystem
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.backend import Backend, BackendConfig
+from ray.train.v2._internal.callbacks import DatasetsCallback
+from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.execution.callback import ControllerCallback
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
@@ -25,7 +27,7 @@ from cfr_ray.errors import TrainingError
 from cfr_ray.runtime.executor import TrainingPlan
 from cfr_ray.runtime.plan_queue import PlanQueue
 from cfr_ray.runtime.process import collect_garbage_rarely
-from cfr_ray.runtime.ray_session import is_last_user, on_this_node
+from cfr_ray.runtime.ray_session import is_last_user, is_private, on_this_node
 from cfr_ray.runtime.resources import Workers
 
 _POLL_SECONDS = 1
@@ -66,7 +68,7 @@ class TrainerGroup:
     def stop(self) -> None:
         with suppress(ray.exceptions.RayError):
             if self._run.is_alive():
-                controller = ray.get(self._queue.controller.remote(), timeout=60)
+                (controller,) = ray.get(ray.get(self._queue.controller.remote(), timeout=60))
                 if is_last_user():
                     ray.kill(controller)
                 else:  # Slower, but it also gives back the workers' resources.
@@ -105,7 +107,18 @@ class _ShareController(ControllerCallback):
         self._queue = queue
 
     def after_controller_start(self, train_run_context: Any) -> None:
-        self._queue.set_controller.remote(ray.get_runtime_context().current_actor)
+        # Behind a reference, since the queue would import Ray Train to read the handle itself.
+        self._queue.set_controller.remote([ray.put(ray.get_runtime_context().current_actor)])
+
+
+class _Trainer(DataParallelTrainer):
+    def _create_default_callbacks(self) -> list[Any]:
+        """Each of these starts an actor, which takes seconds of CPU.
+
+        We pass no data set, and a private Ray's placement groups end with it.
+        """
+        unused = (DatasetsCallback, *[PlacementGroupCleanerCallback] * is_private())
+        return [c for c in super()._create_default_callbacks() if not isinstance(c, unused)]
 
 
 def _loop(config: dict[str, Any]) -> None:
@@ -118,7 +131,7 @@ def _loop(config: dict[str, Any]) -> None:
 def _trainer(queue: Any, settings: Settings, workers: Workers, gpus: float) -> DataParallelTrainer:
     logging.getLogger("ray.train").setLevel(logging.INFO if is_verbose() else logging.CRITICAL)
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
-    return DataParallelTrainer(
+    return _Trainer(
         _loop,
         train_loop_config={"queue": queue, "settings": settings, "workers": workers},
         backend_config=_OwnProcessGroup(),

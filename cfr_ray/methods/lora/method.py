@@ -1,8 +1,10 @@
 """CF-Router as a `Method`."""
 
+from copy import deepcopy
 from importlib import import_module
 
 import torch
+from torch import nn
 
 from cfr_ray.config.settings import Settings
 from cfr_ray.data.sample import Sample
@@ -22,6 +24,7 @@ class LoraMethod:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._prompter = Prompter(settings.backbone)
+        self._kept: Backbone | None = None
 
     def inspect(self, sample: Sample, *, answers: bool) -> None:
         self._prompter.inspect(sample, answers=answers)
@@ -48,8 +51,19 @@ class LoraMethod:
     ) -> TrainableModel:
         from cfr_ray.methods.lora.trainable import TrainableLora  # Only training imports PEFT.
 
-        return TrainableLora(settings, data, self._prompter, self._backbone(device, dtype))
+        kept, self._kept = self._kept, None
+        backbone = kept if kept and kept.dtype == dtype else self._backbone(device, dtype)
+        # A GPU's memory is needed between trainings, and ZeRO-3 is there to hold no whole copy.
+        if device.type == "cpu" and settings.train.zero_stage < 3:
+            self._kept, backbone = backbone, _with_the_same_weights(backbone)
+        return TrainableLora(settings, data, self._prompter, backbone)
 
     def _backbone(self, device: torch.device, dtype: torch.dtype) -> Backbone:
         model = pretrained(self._prompter.model_class, self._settings.backbone, dtype=dtype)
         return Backbone(self._settings.backbone.model, model.to(device))
+
+
+def _with_the_same_weights(backbone: Backbone) -> Backbone:
+    """A copy for PEFT to rewire, which shares the frozen weights' memory."""
+    shared = {id(p): nn.Parameter(p.data, False) for p in backbone.model.parameters()}
+    return Backbone(backbone.name, deepcopy(backbone.model, shared))
