@@ -22,9 +22,9 @@ from cfr_ray.config.requested import RequestedSettings
 from cfr_ray.config.settings import Settings
 from cfr_ray.data.checking import Checker
 from cfr_ray.data.encoded import Encoded
+from cfr_ray.data.finding import find_files
 from cfr_ray.data.location import Location
 from cfr_ray.data.sample import Sample
-from cfr_ray.data.sources import find_files
 from cfr_ray.data.weights import Weights
 from cfr_ray.inference.expert_set import ExpertSet
 from cfr_ray.inference.runner import Generation

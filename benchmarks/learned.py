@@ -10,11 +10,11 @@ import numpy as np
 
 from cfr_ray import Agent, Settings
 from cfr_ray.data.checking import Checker
+from cfr_ray.data.finding import find_files
 from cfr_ray.data.image_files import read_image
 from cfr_ray.data.location import Location
 from cfr_ray.data.rows import Rows
 from cfr_ray.data.sample import Sample
-from cfr_ray.data.sources import find_files
 from cfr_ray.evaluation.record import Record
 from cfr_ray.registry.home import Home
 from cfr_ray.registry.manifest import Release

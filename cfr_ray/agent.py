@@ -6,18 +6,18 @@ Ray, MLflow and torch take seconds to import, so each method imports only what i
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, overload
 
 from cfr_ray.config.requested import Config, RequestedSettings
-from cfr_ray.data.checking import Checker
 from cfr_ray.data.image_files import ImageInput, picture_of
 from cfr_ray.data.location import Location
 from cfr_ray.data.sample import question_sample
-from cfr_ray.data.sources import check_name, find_files, split_argument
+from cfr_ray.data.sources import check_name
 from cfr_ray.errors import DataError, InputError
 from cfr_ray.inference.runner import Sampling
 from cfr_ray.registry.home import Home
@@ -33,10 +33,10 @@ from cfr_ray.results import (
     Released,
     Releases,
     Report,
-    SampleSummary,
     Status,
 )
 from cfr_ray.runtime.progress import Progress
+from cfr_ray.workflows.inputs import Data, Inputs
 
 if TYPE_CHECKING:
     from cfr_ray.registry.manifest import Release
@@ -78,7 +78,7 @@ class Agent:
 
     def learn(
         self,
-        *data: StrPath | Sequence[StrPath],
+        *data: Data,
         config: Config = None,
         overrides: Mapping[str, Any] | None = None,
         adapter: StrPath | None = None,
@@ -86,22 +86,28 @@ class Agent:
         extend: bool = False,
         skip_bad_rows: bool = False,
     ) -> Released:
-        """Learn each `[NAME=]DATA` in order, with one release each."""
+        """Learn each `[NAME=]DATA` or `{"name": rows}` in order, with one release each."""
         requested = RequestedSettings.of(config, overrides)
         from cfr_ray.workflows.learn import learn
         from cfr_ray.workflows.learn_steps import LearnSteps
-        from cfr_ray.workflows.preflight import LearnFlags, locate, read_adapter
+        from cfr_ray.workflows.preflight import LearnFlags, read_adapter
 
-        arguments = [one for each in data for one in _listed(each)]
         files = None if adapter is None else read_adapter(Location.of(adapter))
         flags = LearnFlags(replace, extend, skip_bad_rows, files)
-        located = locate(arguments, flags)
-        with self._executors.distributed() as executor:
-            done = learn(
-                LearnSteps(self._registry, located, requested, flags, executor, self._progress)
-            )
+        with Inputs() as inputs:
+            located = inputs.domains(data)
+            flags.check(len(located))
+            with self._executors.distributed() as executor:
+                done = learn(
+                    LearnSteps(self._registry, located, requested, flags, executor, self._progress)
+                )
         return self._released(
-            done.release, done.verdict, learned=done.learned, warnings=done.warnings
+            done.release,
+            done.verdict,
+            learned=done.learned,
+            warnings=done.warnings,
+            read_as={name: usage.read_as for name, usage in done.usages.items()},
+            ignored={name: usage.ignored for name, usage in done.usages.items()},
         )
 
     def ask(
@@ -126,30 +132,37 @@ class Agent:
             here.model(chosen.manifest.settings).engine.run([request])
         return request.answer()
 
-    def predict(
+    @overload
+    def predict(self, data: Data, out: StrPath, **options: Any) -> Predictions: ...
+
+    @overload
+    def predict(self, data: Data, out: None = None, **options: Any) -> list[dict[str, Any]]: ...
+
+    def predict(  # type: ignore[misc]
         self,
-        data: StrPath,
-        out: StrPath,
+        data: Data,
+        out: StrPath | None = None,
         *,
         expert: str = "auto",
         route_only: bool = False,
         release: int | str = "champion",
         overrides: Mapping[str, Any] | None = None,
-    ) -> Predictions:
-        """Answer every row of a file, and write a JSON line for each in input order."""
-        from cfr_ray.workflows.predict import predict
+    ) -> Predictions | list[dict[str, Any]]:
+        """Answer every row in input order: as JSON lines in `out` or, without one, as a list."""
+        from cfr_ray.workflows.predict import Predictor
 
         requested, chosen = RequestedSettings.of(None, overrides), self._release(release)
-        return predict(
-            self._home,
-            chosen.with_settings(requested),
-            Location.of(data),
-            Location.of(out),
-            self._executors,
-            self._progress,
-            expert=expert,
-            route_only=route_only,
-        )
+        with Inputs() as inputs:
+            files = inputs.one(data)[1]
+            predictor = Predictor(
+                self._home, chosen.with_settings(requested), self._executors, self._progress
+            )
+            if out is not None:
+                return predictor.write(files, Location.of(out), expert, route_only=route_only)
+            rows = list(predictor.answers(files, expert, route_only=route_only))
+        for warning in predictor.warnings:
+            warnings.warn(warning, stacklevel=2)
+        return rows
 
     def serve(
         self,
@@ -166,7 +179,7 @@ class Agent:
 
     def evaluate(
         self,
-        *data: StrPath,
+        *data: Data,
         release: int | str = "champion",
         orders: int | str | None = None,
         overrides: Mapping[str, Any] | None = None,
@@ -184,8 +197,11 @@ class Agent:
                 raise InputError("--orders uses the stored test rows, so give no DATA with it.")
             from cfr_ray.workflows.evaluate import evaluate_files
 
-            with self._executors.distributed() as executor:
-                return evaluate_files(self._home, chosen, data, requested, executor, self._progress)
+            with Inputs() as inputs, self._executors.distributed() as executor:
+                located = inputs.domains(data)
+                return evaluate_files(
+                    self._home, chosen, located, requested, executor, self._progress
+                )
         requested.allow_only("data.scorer", "data.tolerance")
         requested.refuse_other_domains([domain.name for domain in chosen.manifest.domains])
         evaluation = evaluation_of(
@@ -203,7 +219,7 @@ class Agent:
 
     def compare(
         self,
-        *data: StrPath | Sequence[StrPath],
+        *data: Data,
         config: Config = None,
         overrides: Mapping[str, Any] | None = None,
         replay_rows: int = 20,
@@ -214,11 +230,11 @@ class Agent:
         from cfr_ray.workflows.compare import compare
         from cfr_ray.workflows.preflight import LearnFlags
 
-        arguments = [one for each in data for one in _listed(each)]
         flags = LearnFlags(skip_bad_rows=skip_bad_rows)
-        with self._executors.distributed() as executor:
+        with Inputs() as inputs, self._executors.distributed() as executor:
+            located = inputs.domains(data)
             return compare(
-                self._registry, arguments, requested, flags, replay_rows, executor, self._progress
+                self._registry, located, requested, flags, replay_rows, executor, self._progress
             )
 
     def report(self, out: StrPath, *, release: int | str = "champion", mistakes: int = 0) -> Report:
@@ -307,38 +323,31 @@ class Agent:
 
     def check(
         self,
-        data: StrPath,
+        data: Data,
         *,
         config: Config = None,
         overrides: Mapping[str, Any] | None = None,
         samples: bool = False,
+        skip_bad_rows: bool = False,
     ) -> Check:
         """Read and check data as `learn` does, but for the limits that need the model."""
+        from cfr_ray.workflows.check import check
+
         requested = RequestedSettings.of(config, overrides)
         stored = self._home.server or self._home.database.exists()
         if stored and (head := self._registry.head()):
             settings = requested.resolve(head.manifest.defaults, new=config is None)[0]
         else:
             settings = requested.resolve(requested.for_new_agent(lambda: False), new=True)[0]
-        try:
-            name, location = split_argument(data)
-            files = find_files(location)
-        except DataError as error:
-            return Check(rows=0, test_rows=0, problems=[str(error)], warnings=[])
-        with self._progress.stage("Checking") as advance:
-            checker = Checker(requested.for_domain(settings, name).reading, advance=advance)
-            train, test = checker.domain(files)
-        summaries = (
-            SampleSummary(question=s.question, answer=s.answers[0], images=len(s.images))
-            for s in train
-        )
-        return Check(
-            rows=len(train),
-            test_rows=len(test),
-            problems=checker.problems.texts(),
-            warnings=checker.warnings,
-            samples=list(summaries) if samples else None,
-        )
+        with Inputs() as inputs:
+            try:
+                name, files = inputs.one(data)
+            except DataError as error:
+                return Check(rows=0, test_rows=0, problems=[str(error)], warnings=[])
+            reading = requested.for_domain(settings, name).reading
+            return check(
+                files, reading, self._progress, samples=samples, skip_bad_rows=skip_bad_rows
+            )
 
     @cached_property
     def _executors(self) -> Executors:

@@ -32,6 +32,7 @@ class Predictions(Result):
     experts: dict[str, int]
     """How many rows each expert took. The plain backbone is `base`."""
     release: int
+    warnings: list[str] = []
 
 
 class DomainStatus(Result):
@@ -92,6 +93,8 @@ class Evaluation(Result):
     strict: dict[str, float] = {}
     """The accuracy by exact match, for the domains with a loose scorer."""
     orders: Orders | None = None
+    warnings: list[str] = []
+    """About new test files."""
 
 
 class Interval(Result):
@@ -138,6 +141,9 @@ class Released(Status):
     learned: list[str] = []
     """The domains that this call trained. It skips those that it already knew."""
     warnings: list[str] = []
+    read_as: dict[str, dict[str, str]] = {}
+    """By domain, as `check` gives it."""
+    ignored: dict[str, list[str]] = {}
 
 
 class Purge(Result):
@@ -178,6 +184,7 @@ class SampleSummary(Result):
     question: str
     answer: str
     images: int
+    system: str | None = None
 
 
 class Check(Result):
@@ -187,6 +194,10 @@ class Check(Result):
     problems: list[str]
     warnings: list[str]
     samples: list[SampleSummary] | None = None
+    read_as: dict[str, str] = {}
+    """For each role, such as `image`, the key that gave it. Commas join several."""
+    ignored: list[str] = []
+    """The keys that were left out. One within a turn is spelled `messages.name`."""
 
 
 class DemoDomain(Result):

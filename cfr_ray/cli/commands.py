@@ -181,9 +181,16 @@ def check(
     config: ConfigOption = None,
     assignments: SetOption = None,
     samples: Annotated[bool, Option("--samples", help="List the rows as they are read.")] = False,
+    skip_bad_rows: SkipOption = False,
 ) -> Result:
     """Read and check data, with no model loaded."""
-    return agent.check(data, config=config, overrides=overrides(assignments), samples=samples)
+    return agent.check(
+        data,
+        config=config,
+        overrides=overrides(assignments),
+        samples=samples,
+        skip_bad_rows=skip_bad_rows,
+    )
 
 
 @command(app)

@@ -1,6 +1,5 @@
 """Results as a person reads them."""
 
-import re
 from collections.abc import Iterable, Sequence
 from functools import singledispatch
 
@@ -8,6 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from cfr_ray.data.fields.usage import describe
 from cfr_ray.evaluation.tables import comparison_table, orders_table
 from cfr_ray.results import (
     Answer,
@@ -26,13 +26,7 @@ from cfr_ray.results import (
     Result,
     Status,
 )
-
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """Users' text must not steer the terminal."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+from cfr_ray.runtime.progress import printable
 
 
 def say(text: str) -> None:
@@ -152,8 +146,11 @@ def _released(result: Released) -> None:
 @show.register
 def _check(result: Check) -> None:
     if result.samples:
-        rows = ([sample.question, sample.answer, sample.images] for sample in result.samples)
-        table(["Question", "Answer", "Images"], rows, left=2)
+        cut = not any(sample.system for sample in result.samples)
+        rows = ([s.system, s.question, s.answer, s.images][cut:] for s in result.samples)
+        table(["System", "Question", "Answer", "Images"][cut:], rows, left=3 - cut)
+    if result.read_as:
+        say(f"Read {describe(result.read_as, result.ignored)}")
     for warning in result.warnings:
         say(f"Warning: {warning}")
     for problem in result.problems:

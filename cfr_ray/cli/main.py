@@ -19,6 +19,7 @@ from cfr_ray.cli.commands import app
 from cfr_ray.errors import CfrError, InputError
 from cfr_ray.results import Check, Result
 from cfr_ray.runtime.process import collect_garbage_rarely, redirected
+from cfr_ray.runtime.progress import printable
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -70,5 +71,5 @@ def _explained(error: Exception) -> CfrError:
 def _fail(error: CfrError, as_json: bool) -> int:
     if as_json:
         print(json.dumps({"error": {"code": error.code, "message": str(error)}}))
-    print(f"Error: {display.printable(str(error))}", file=sys.stderr)
+    print(f"Error: {printable(str(error))}", file=sys.stderr)
     return error.exit_status

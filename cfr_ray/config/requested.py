@@ -176,13 +176,14 @@ def _apply(settings: Settings, values: Mapping[str, Any]) -> Settings:
             continue
         if (own := _PER_DOMAIN.sub("", key)) != key:
             checked = dict(flatten(_apply(_ANY_METHOD, {own: value}).model_dump()))
-            tree["domains"][key.removeprefix("domains.")] = checked[own]
+            tree["domains"][key.removeprefix("domains.")] = checked.get(own, value)
             continue
-        if key not in known:
+        if key not in known and not key.startswith("data.roles."):
             close = difflib.get_close_matches(key, known, 1)
+            close = [f"{key}.SPEAKER=user"] if key == "data.roles" else close
             hint = f"Did you mean {close[0]}?" if close else "docs/settings.md lists them."
             raise SettingsError(f"{key}: no such setting. {hint}")
-        *sections, leaf = key.split(".")
+        *sections, leaf = key.split(".", 2)
         branch = tree
         for section in sections:
             branch = branch[section]

@@ -1,6 +1,8 @@
 """Every setting, typed and described. `requested` says where the values come from."""
 
 import io
+import re
+from string import Formatter
 from typing import Any, Literal
 
 from pydantic import (
@@ -18,7 +20,19 @@ from cfr_ray.config.plugins import METHODS, ROUTERS, MethodSpec, Table
 
 STORED = {"stored": True}
 """The validation context for stored settings, whose router or method may not be installed."""
-ColumnRole = Literal["question", "answer", "image", "id"]
+ColumnRole = Literal[
+    "question",
+    "answer",
+    "image",
+    "context",
+    "options",
+    "system",
+    "turns",
+    "history",
+    "split",
+    "weight",
+    "id",
+]
 DType = Literal["auto", "float32", "bfloat16"]
 ScorerName = Literal[
     "exact", "any", "choice", "numeric", "dcl-rs", "dcl-med", "dcl-ad", "dcl-sci", "dcl-fin"
@@ -39,6 +53,11 @@ def _installed(name: str, table: Table, info: ValidationInfo) -> str:
     if info.context != STORED and name not in table:
         raise ValueError(f"should be one of {', '.join(table.names())}")
     return name
+
+
+def speaker_name(speaker: object) -> str:
+    """As `data.roles` spells it."""
+    return re.sub(r"[\W_]", "", str(speaker)).casefold()
 
 
 class BackboneSettings(Section):
@@ -175,7 +194,17 @@ class GenerateSettings(Section):
 
 class DataSettings(Section):
     columns: dict[ColumnRole, str] = {}
-    """The column or key for a role, as in `data.columns.answer=diagnosis`."""
+    """The key for a role, as in `data.columns.answer=diagnosis`. Commas join several."""
+    ignore: tuple[str, ...] = ()
+    """Keys to leave out with no warning, as in `data.ignore=mask,notes`."""
+    template: str | None = None
+    """Builds the question from any keys, as in `{context}\\n\\n{question}`."""
+    roles: dict[str, Literal["user", "assistant", "system"]] = {}
+    """What a conversation's speakers are, as in `data.roles.customer=user`."""
+    lists: Literal["auto", "accepted", "labels", "json"] = "auto"
+    """A list of answers is several accepted ones, labels that all apply, or one JSON answer."""
+    option_number: Literal["auto", "from-0", "from-1", "text"] = "auto"
+    """A number that answers a row with options counts them from 0 or 1, or is an option's text."""
     question: str | None = None
     """The question for rows that have none, such as images in class folders."""
     images: str | None = None
@@ -190,6 +219,25 @@ class DataSettings(Section):
     """When a test answer counts as right."""
     tolerance: float = Field(default=0.05, ge=0)
     """The relative error that the numeric scorer allows."""
+
+    @field_validator("ignore", mode="before")
+    @classmethod
+    def _split(cls, keys: object) -> object:
+        return [*filter(None, map(str.strip, keys.split(",")))] if isinstance(keys, str) else keys
+
+    @field_validator("roles")
+    @classmethod
+    def _plain_speakers(cls, roles: dict[str, str]) -> dict[str, str]:
+        return {speaker_name(speaker): role for speaker, role in roles.items()}
+
+    @field_validator("template")
+    @classmethod
+    def _only_keys(cls, template: str | None) -> str | None:
+        fields = [each[1:] for each in Formatter().parse(template or "") if each[1] is not None]
+        odd = any(not key or any(more) or re.search(r"[.\[\]()]", key) for key, *more in fields)
+        if template is not None and (odd or not fields):
+            raise ValueError("should name keys in braces, such as {question}, and nothing else")
+        return template and template.replace("\\n", "\n")  # As a shell passes it on.
 
     @field_validator("encoding")
     @classmethod

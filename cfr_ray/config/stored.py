@@ -1,8 +1,8 @@
 """Reading settings that another version stored, so that they mean what they meant then.
 
-`first_values.json` gives each setting the value that it has in a release that does not name it:
-what the product did before the setting existed. A new setting adds a line there. No line ever
-changes, whatever becomes of the default.
+Each setting has a first value, which holds for a release that does not name it. `first_values.json`
+has those of the first release, and a new setting adds its own to `_ADDED`. None ever changes,
+whatever becomes of the default.
 """
 
 import json
@@ -12,7 +12,11 @@ from typing import Any, get_args
 
 from cfr_ray.config.settings import ColumnRole, Settings
 
+_ADDED: dict[str, dict[str, Any]] = {
+    "data": {"ignore": [], "template": None, "roles": {}, "lists": "auto", "option_number": "auto"},
+}
 FIRST_VALUES = json.loads((resources.files("cfr_ray.config") / "first_values.json").read_bytes())
+FIRST_VALUES |= {name: FIRST_VALUES[name] | added for name, added in _ADDED.items()}
 _SHAPE_AN_EXPERT = ("expert", "lear", "train")
 # These decide how a training runs, not what it learns.
 _OPERATIONAL = {
@@ -56,6 +60,13 @@ def known_section(name: str, stored: Mapping[str, Any], unknown: set[str]) -> di
     return dict(FIRST_VALUES[name]) | known(stored, name)
 
 
+def to_store(name: str, section: Any) -> Any:
+    """A section without the added settings that it leaves alone: the first release refuses them."""
+    if not (added := _ADDED.get(name)):
+        return section
+    return {key: value for key, value in section.items() if key not in added or value != added[key]}
+
+
 def expert_recipe(settings: Settings) -> dict[str, Any]:
     """The settings that shape an expert, where they differ from their first values.
 
@@ -73,4 +84,4 @@ def _is_setting(key: str) -> bool:
     if key.startswith("data.columns."):
         return key.removeprefix("data.columns.") in get_args(ColumnRole)
     section, _, name = key.partition(".")
-    return name in FIRST_VALUES.get(section, ())
+    return name in FIRST_VALUES.get(section, ()) or key.startswith("data.roles.")

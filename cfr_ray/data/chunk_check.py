@@ -2,23 +2,34 @@
 
 import os
 import pickle
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from cfr_ray.config.settings import DataSettings
-from cfr_ray.data.columns import Columns
+from cfr_ray.data.containers.base import Unread
+from cfr_ray.data.containers.formats import has_only_text
+from cfr_ray.data.fields.ignored_keys import report_ignored
+from cfr_ray.data.fields.pictures import kind_of_file, pictures_of
+from cfr_ray.data.fields.row import Row
+from cfr_ray.data.fields.split_column import split_of
+from cfr_ray.data.fields.to_sample import to_sample
+from cfr_ray.data.fields.usage import Usage
 from cfr_ray.data.image_files import ImageFiles
-from cfr_ray.data.layouts import no_answer, to_sample
+from cfr_ray.data.layouts.base import Dialogue
+from cfr_ray.data.layouts.table import read_layout
 from cfr_ray.data.location import Location
 from cfr_ray.data.problems import Problem, Problems
-from cfr_ray.data.reading import Chunk, Ignored, columns_of, read_chunks
+from cfr_ray.data.reading import Chunk, columns_of, read_chunks
 from cfr_ray.data.rows import ROW, index_entry, subject_of
 from cfr_ray.data.sample import Sample
 from cfr_ray.data.sample_blocks import Block, MemoryBlock, write_block
 from cfr_ray.data.sources import Source
+from cfr_ray.data.splits import TEST, TRAIN, kind_of
 from cfr_ray.errors import DataError
 
 
@@ -55,8 +66,10 @@ class CheckedChunk:
     links: dict[int, list[tuple[int, int]]] = field(default_factory=dict)
     """For a row with several images, by its position: its first image paired with each other."""
     problems: Problems = field(default_factory=Problems)
-    ignored: list[str] = field(default_factory=list)
+    unread: list[Unread] = field(default_factory=list)
+    usage: Usage = field(default_factory=Usage)
     keys: set[str] = field(default_factory=set)
+    """Gathered only if a setting names any."""
 
     def apply_limits(self, inspect: Callable[..., None]) -> None:
         """Turn the rows that a method's `inspect` refuses into problems."""
@@ -75,47 +88,75 @@ class CheckedChunk:
 def check_chunk(scan: Scan, chunk: Chunk, folder: Location | None = None) -> CheckedChunk:
     """Go on past a bad row. The good samples are written to `folder`, or else returned."""
     checked = CheckedChunk(scan, chunk.number, len(chunk.rows))
-    columns, label = columns_of(scan.source, scan.settings), scan.source.label
-    images = _image_files(scan.id, scan.source, scan.settings.images)
-    samples: list[Sample] = []
-    entries = []
+    reader = _RowChecker(checked)
     for number, fields in map(pickle.loads, chunk.rows):
-        if isinstance(fields, Ignored):
-            checked.ignored.append(fields.name)
-            continue
-        place = f"{label} row {number}"
-        try:
-            if isinstance(fields, DataError):
-                raise fields
-            checked.keys.update(fields if scan.settings.columns else ())
-            sample = to_sample(fields, columns, scan.settings.question, number, place)
-            if not scan.source.holds(sample.images[0].name if sample.images else ""):
-                continue
-            _require_answer(scan, sample, fields, columns)
-            found = [images.check(picture) for picture in sample.images]
-        except DataError as error:
-            checked.problems.add(Problem(place, str(error)))
-            continue
-        digests = [digest for _, digest in found]
-        if len(digests) > 1:
-            first, *others = map(subject_of, digests)
-            checked.links[len(samples)] = [(first, other) for other in others]
-        entries.append(index_entry(sample, digests, len(samples)))
-        samples.append(replace(sample, images=tuple(p for p, _ in found)) if found else sample)
+        if isinstance(fields, Unread):
+            checked.unread.append(fields)
+        else:
+            reader.check(number, fields)
     if chunk.problem:
         checked.problems.add(chunk.problem)
-    checked.index = np.array(entries, ROW)
-    checked.block = write_block(samples, folder and folder / f"{scan.id}.{chunk.number}")
+    checked.index = np.array(reader.entries, ROW)
+    checked.block = write_block(reader.samples, folder and folder / f"{scan.id}.{chunk.number}")
     return checked
 
 
-def _require_answer(
-    scan: Scan, sample: Sample, fields: dict[str, object], columns: Columns
-) -> None:
-    if scan.answers and not sample.answers:
-        if scan.source.is_tree:
-            raise DataError(f"no answer: {sample.id} is in no class folder")
-        raise no_answer(fields, columns)
+class _RowChecker:
+    def __init__(self, checked: CheckedChunk) -> None:
+        self._checked, self._scan = checked, checked.scan
+        source, settings = checked.scan.source, checked.scan.settings
+        self._columns, self._label = columns_of(source, settings), source.label
+        self._cells = has_only_text(source.location)
+        self._images = _image_files(checked.scan.id, source, settings.images)
+        self.samples: list[Sample] = []
+        self.entries: list[tuple[int, ...]] = []
+
+    def check(
+        self, number: int | str, fields: dict[str, Any] | DataError, split: str = TRAIN
+    ) -> None:
+        """A row within row 3 is row 3.1."""
+        checked, place = self._checked, f"{self._label} row {number}"
+        try:
+            if isinstance(fields, DataError):
+                raise fields
+            checked.keys.update(fields if self._columns.mapped or self._columns.template else ())
+            row = Row(fields, self._columns, checked.usage, place, cells=self._cells)
+            split, wanted = split_of(row) or split, self._scan.source.marked
+            if isinstance(found := read_layout(row), Dialogue):
+                checked.usage.marked[split] += 1
+                if wanted in (None, split):
+                    self._add(row, found, number)
+                return
+            for position, inner in enumerate(found, 1):
+                self.check(f"{number}.{position}" if len(found) > 1 else number, inner, split)
+        except DataError as error:
+            checked.problems.add(Problem(place, str(error)))
+        except RecursionError:
+            checked.problems.add(Problem(place, "not valid JSON: nested too deeply"))
+
+    def _add(self, row: Row, dialogue: Dialogue, number: int | str) -> None:
+        scan = self._scan
+        if scan.source.split is not None and not scan.source.holds(_first_path(row)):
+            return
+        sample = to_sample(row, dialogue, self._images, number, answers=scan.answers)
+        found = [self._images.check(picture) for picture in sample.images]
+        digests = [digest for _, digest in found]
+        if len(digests) > 1:
+            first, *others = map(subject_of, digests)
+            self._checked.links[len(self.samples)] = [(first, other) for other in others]
+        if found:
+            sample = replace(sample, images=tuple(picture for picture, _ in found))
+            name = sample.images[0].name
+            if scan.training and TEST in map(kind_of, re.split(r"[/\\]", name)[:-1][-3:]):
+                row.warn("test folder", f"{name} is in a test folder, and is trained on")
+        report_ignored(row, sample, self._images)
+        self.entries.append(index_entry(sample, digests, len(self.samples)))
+        self.samples.append(sample)
+
+
+def _first_path(row: Row) -> str:
+    keys = row.keys("image") or [k for k in row.others() if kind_of_file(row.fields[k]) == "image"]
+    return next((picture.name for key in keys for picture in pictures_of(row.fields[key])), "")
 
 
 @lru_cache(4)

@@ -9,14 +9,15 @@ from dataclasses import dataclass, field
 import numpy as np
 from PIL import Image, ImageOps
 
+from cfr_ray.data import dicom
 from cfr_ray.errors import DataError
 
 MAX_PIXELS = 64_000_000
 MAX_IMAGE_BYTES = 128 * 2**20
 # Pillow hands some other formats, such as EPS, to outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM", "JPEG2000")
-_SUFFIXES = ".jpg .jpeg .jfif .png .webp .tif .tiff .bmp .gif .avif .ppm .pgm .pbm .jp2"
-SUFFIXES = frozenset(_SUFFIXES.split())
+_SUFFIXES = "jpg jpeg jfif png webp tif tiff bmp gif avif ppm pgm pbm jp2 dcm dicom"
+SUFFIXES = frozenset(f".{suffix}" for suffix in _SUFFIXES.split())
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,10 +55,14 @@ class Picture:
             return self.decoded
         try:
             with warnings.catch_warnings(action="ignore"):
+                if self.data and dicom.is_dicom(self.data):
+                    return _to_rgb(dicom.decode(self.data, self.name, MAX_PIXELS))
                 image: Image.Image = Image.open(io.BytesIO(self.data or b""), formats=FORMATS)
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             return _to_rgb(ImageOps.exif_transpose(image))
+        except DataError:
+            raise
         except Image.DecompressionBombError:
             raise DataError(
                 f"image too large: {self.name} has over {MAX_PIXELS:,} pixels. Scale it down"

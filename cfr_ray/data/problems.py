@@ -30,6 +30,13 @@ class Problems:
     def __bool__(self) -> bool:
         return bool(self._first)
 
+    @property
+    def kinds(self) -> list[str]:
+        return list(self._first)
+
+    def first(self, kind: str) -> Problem:
+        return self._first[kind][0]
+
     def add(self, problem: Problem) -> None:
         self.fatal |= problem.whole_file
         self.bad_rows.update([] if problem.whole_file else [problem.kind])

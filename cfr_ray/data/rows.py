@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from cfr_ray.data.sample import Sample
+from cfr_ray.data.sample import Sample, Turn
 from cfr_ray.data.sample_blocks import Block, StoredSamples
 from cfr_ray.data.shards import Shard
 
@@ -30,9 +30,14 @@ def subject_of(digest: bytes) -> int:
 
 def index_entry(sample: Sample, digests: Sequence[bytes], position: int) -> tuple[int, ...]:
     """A `ROW`, whose block number is still to be set."""
-    prompt = _hash([(turn.role, turn.parts) for turn in sample.turns], digests)
+    prompt = _hash([_content(turn) for turn in sample.turns], digests)
     subject = subject_of(digests[0]) if digests else prompt
     return prompt, _hash(sample.answers), subject, len(digests), 0, position
+
+
+def _content(turn: Turn) -> tuple[object, ...]:
+    """Stored fingerprints depend on this form."""
+    return (turn.role, turn.parts) if turn.learned else (turn.role, turn.parts, False)
 
 
 def _hash(*pieces: object) -> int:

@@ -19,6 +19,8 @@ Part = str | None
 class Turn:
     role: str
     parts: tuple[Part, ...]
+    learned: bool = True
+    """False for an earlier reply that has zero weight, and is there only as context."""
 
     @classmethod
     def of(cls, role: str, parts: Iterable[Part]) -> "Turn":

@@ -42,8 +42,8 @@ class Method(Protocol):
     def inspect(self, sample: Sample, *, answers: bool) -> None:
         """Raise DataError if the backbone cannot take this sample. Its images may be unread."""
 
-    def check_adapter(self, files: Files) -> None:
-        """Raise InputError unless this expert from elsewhere fits the backbone."""
+    def import_adapter(self, files: Files) -> tuple[Files, list[str]]:
+        """An expert from elsewhere in this method's form, and warnings. Raises InputError."""
 
     def image_bytes(self, device: torch.device) -> int:
         """The most that one encoded image takes in the cache."""

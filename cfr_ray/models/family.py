@@ -20,6 +20,9 @@ class Family:
     tiling_switches: tuple[str, ...] = ("do_image_splitting", "crop_to_patches")
     """The image processor's options that cut a large image into tiles."""
 
+    own_code_names: tuple[tuple[str, str], ...] = ()
+    """How the authors' own code names modules, as prefixes, each with transformers' name."""
+
     def __init__(self, config: Any) -> None:
         self.config = config
 

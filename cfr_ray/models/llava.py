@@ -6,3 +6,8 @@ from cfr_ray.models.family import Family
 class Llava(Family):
     projectors = ("multi_modal_projector",)
     tiling_switches = ()
+    own_code_names = (
+        ("model.layers.", "model.language_model.layers."),
+        ("model.mm_projector.0.", "model.multi_modal_projector.linear_1."),
+        ("model.mm_projector.2.", "model.multi_modal_projector.linear_2."),
+    )

@@ -166,7 +166,7 @@ class Prompter:
         if not answers or len(ids) > self.limit:
             return ids, learned, len(ids)
         for index, turn in enumerate(sample.turns):
-            if turn.role == "assistant" and index:
+            if turn.role == "assistant" and turn.learned and index:
                 before, reply = self._exchange(sample.turns[:index], turn)
                 for position, token in enumerate(reply, len(before)):
                     if ids[position : position + 1] != [token]:

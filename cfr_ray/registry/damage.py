@@ -33,7 +33,8 @@ def _parts(release: Release, everything: bool) -> Iterator[tuple[str, str, str]]
     if manifest.shared:
         yield manifest.shared, "the shared weights", ""
     for domain in manifest.domains:
-        data = shlex.quote(f"{domain.name}={domain.trainings[0].uri}")
+        uri = domain.trainings[0].uri
+        data = shlex.quote(f"{domain.name}={'DATA' if uri.startswith('python://') else uri}")
         ways = (
             f", or learn the domain again (cfr learn {data} --replace), or forget it "
             f"(cfr forget {domain.name})"

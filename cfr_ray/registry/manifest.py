@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from cfr_ray.config.requested import RequestedSettings
 from cfr_ray.config.settings import STORED, DataSettings, Settings
-from cfr_ray.config.stored import known_section, known_settings
+from cfr_ray.config.stored import known_section, known_settings, to_store
 from cfr_ray.data.checking import Checker, Reader
 from cfr_ray.data.location import Location
 from cfr_ray.data.rows import Rows
@@ -30,12 +30,19 @@ class StoredSource(BaseModel, frozen=True):
     uri: str
     is_tree: bool
     split: str | None
+    marked: str | None = None
+
+    @classmethod
+    def of(cls, source: Source) -> "StoredSource":
+        uri = str(source.location)
+        return cls(uri=uri, is_tree=source.is_tree, split=source.split, marked=source.marked)
 
 
 class StoredTest(BaseModel, frozen=True):
     """A test set: where to read it again, and its record."""
 
     sources: tuple[StoredSource, ...]
+    """Empty for rows that a Python caller passed."""
     data: DataSettings
     checksum: str
     features: str
@@ -46,7 +53,7 @@ class StoredTest(BaseModel, frozen=True):
 
         If rows past the backbone's limits were skipped, `read` must apply those limits too.
         """
-        sources = [Source(Location.of(s.uri), s.is_tree, s.split) for s in self.sources]
+        sources = [Source(Location.of(s.uri), s.is_tree, s.split, s.marked) for s in self.sources]
         rows = Checker(self.data, read).test_rows(sources)
         return rows if len(rows) and rows.checksum == self.checksum else None
 
@@ -111,7 +118,12 @@ class Manifest(BaseModel, frozen=True):
         }
 
     def dump(self) -> Files:
-        return {MANIFEST_FILE: self.model_dump_json(indent=1).encode()}
+        fields = self.model_dump(mode="json")
+        for key in ("settings", "defaults"):
+            fields[key] = {name: to_store(name, section) for name, section in fields[key].items()}
+        for test in (test for domain in fields["domains"] for test in domain["tests"]):
+            test["data"] = to_store("data", test["data"])
+        return {MANIFEST_FILE: json.dumps(fields, indent=1).encode()}
 
     @classmethod
     def load(cls, files: Files) -> "Manifest":

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 
-from cfr_ray.data.checking import read_on_all_cores
 from cfr_ray.data.chunk_check import CheckedChunk, Scan
 from cfr_ray.data.image_files import read_image
 from cfr_ray.data.images import Picture
+from cfr_ray.data.local_reader import read_on_all_cores
 from cfr_ray.data.rows import Rows
 from cfr_ray.evaluation.record import Outcome
 from cfr_ray.methods.base import load_method
@@ -75,9 +75,10 @@ class Findings:
                         for mistake, sample in zip(chosen, samples, strict=True)
                     ]
                 elif chosen:
+                    where = test.sources[0].uri if test.sources else "its table from Python"
                     warnings.append(
                         f"{domain.name}: its mistakes are left out, because "
-                        f"{test.sources[0].uri} has gone or changed."
+                        f"{where} has gone or changed."
                     )
         return shown, warnings
 

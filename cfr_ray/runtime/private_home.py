@@ -1,22 +1,16 @@
 """The temporary home of a private Ray, and the variables that keep that Ray on this machine."""
 
-import fcntl
 import os
 import secrets
-import shutil
-import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from cfr_ray.runtime.temporary import temporary_folder
+
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _TOKEN = secrets.token_hex(32)  # Ray keeps the first token that a process sees.
-_ROOT = Path("/tmp")  # Ray's sockets go under it, and a socket's path may have only 100 bytes.
-_LOCK = "in-use"
-# `read` returns when this process ends, however it does. Ray's processes then need a moment to go.
-_DELETE_AFTERWARDS = 'read _; sleep 3; rm -rf "$0"'
 
 
 @contextmanager
@@ -26,7 +20,7 @@ def private_environment() -> Iterator[dict[str, str]]:
     Ray asks the clouds' metadata addresses where it runs unless ~/ray_bootstrap_config.yaml
     exists, so it gets a home folder of its own, with links to the user's caches and credentials.
     """
-    with _temporary_folder() as folder:
+    with temporary_folder() as folder:
         (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
         with suppress(OSError):  # Without it, a first download would be deleted with this folder.
             (Path.home() / ".cache").mkdir(exist_ok=True)
@@ -46,34 +40,3 @@ def private_environment() -> Iterator[dict[str, str]]:
             "GLOO_SOCKET_IFNAME": LOOPBACK,
             "NCCL_SOCKET_IFNAME": LOOPBACK,
         }
-
-
-@contextmanager
-def _temporary_folder() -> Iterator[Path]:
-    """After `kill -9`, a watching shell deletes it. If that is killed too, the next run does."""
-    _delete_abandoned()
-    folder = Path(tempfile.mkdtemp(prefix="cfr-", dir=_ROOT))
-    command = ["/bin/sh", "-c", _DELETE_AFTERWARDS, str(folder)]
-    nowhere = subprocess.DEVNULL
-    with (
-        open(folder / f".{_LOCK}", "w") as lock,
-        subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere, start_new_session=True
-        ) as watcher,
-    ):
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            (folder / f".{_LOCK}").rename(folder / _LOCK)  # Only now can another run find it.
-            yield folder
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
-            watcher.kill()
-
-
-def _delete_abandoned() -> None:
-    for folder in _ROOT.glob("cfr-*"):
-        with suppress(OSError):
-            if folder.lstat().st_uid == os.getuid():
-                with open(folder / _LOCK) as lock:
-                    fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    shutil.rmtree(folder)

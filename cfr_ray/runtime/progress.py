@@ -1,5 +1,6 @@
 """Progress on standard error: a bar on a terminal, and an occasional line in a log."""
 
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,12 @@ from rich import progress as bars
 from rich.console import Console
 
 _LINE_EVERY_SECONDS = 20
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Users' text must not steer the terminal."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 class Progress:
@@ -15,7 +22,7 @@ class Progress:
         self._console = Console(stderr=True, quiet=not shown, markup=False, highlight=False)
 
     def note(self, text: str) -> None:
-        self._console.print(text, soft_wrap=True, emoji=False)
+        self._console.print(printable(text), soft_wrap=True, emoji=False)
 
     @contextmanager
     def stage(self, title: str, total: int | None = None) -> Iterator[Callable[[int], None]]:

@@ -1,7 +1,6 @@
 """`compare`: from data to the paper's Table 1. No release is made, and no alias moves."""
 
 import hashlib
-import os
 from collections.abc import Mapping, Sequence
 from statistics import fmean
 
@@ -11,6 +10,7 @@ from cfr_ray.baselines import BASELINES
 from cfr_ray.baselines.base import Baseline
 from cfr_ray.baselines.prompted import MAX_EXPERTS
 from cfr_ray.config.requested import RequestedSettings
+from cfr_ray.data.sources import DomainFiles
 from cfr_ray.errors import InputError
 from cfr_ray.evaluation.intervals import Marks, intervals
 from cfr_ray.evaluation.record import Score
@@ -32,7 +32,6 @@ from cfr_ray.workflows.preflight import (
     CheckedDomain,
     LearnFlags,
     check_domains,
-    locate,
 )
 
 Stages = list[dict[str, list[Route]]]
@@ -40,14 +39,13 @@ Stages = list[dict[str, list[Route]]]
 
 def compare(
     registry: Registry,
-    arguments: Sequence[str | os.PathLike[str]],
+    located: Mapping[str, DomainFiles],
     requested: RequestedSettings,
     flags: LearnFlags,
     replay_rows: int,
     executor: Executor,
     progress: Progress,
 ) -> Comparison:
-    located = locate(arguments, flags)
     if not 2 <= len(located) <= MAX_EXPERTS or replay_rows < 1:
         raise InputError(f"compare takes 2 to {MAX_EXPERTS} domains, and 1 replay row or more.")
     call = CallSettings(registry.head(), requested, executor.has_gpu)

@@ -1,13 +1,14 @@
 """`evaluate NAME=DATA`: new test files against a release. Nothing is stored."""
 
-import os
-from collections.abc import Sequence
+from collections.abc import Mapping
 from copy import copy
 from functools import partial
 
 from cfr_ray.config.requested import RequestedSettings
+from cfr_ray.data.advice import for_domain
 from cfr_ray.data.checking import Checker
 from cfr_ray.data.rows import Rows
+from cfr_ray.data.sources import DomainFiles
 from cfr_ray.errors import DataError
 from cfr_ray.evaluation.record import Record, Score
 from cfr_ray.evaluation.scorers import Scorer
@@ -22,22 +23,21 @@ from cfr_ray.runtime.progress import Progress
 from cfr_ray.stages.answer import TestSet, answer_lacking
 from cfr_ray.stages.encode import encode
 from cfr_ray.stages.read import reader
-from cfr_ray.workflows.preflight import LearnFlags, locate
 
 
 def evaluate_files(
     home: Home,
     release: Release,
-    arguments: Sequence[str | os.PathLike[str]],
+    located: Mapping[str, DomainFiles],
     requested: RequestedSettings,
     executor: Executor,
     progress: Progress,
 ) -> Evaluation:
     settings = release.with_settings(requested).manifest.settings
-    located = locate(arguments, LearnFlags())
     requested.refuse_other_domains(located)
     expert_set, problems, tests, routes = release.expert_set(), [], {}, {}
     rows: dict[str, Rows] = {}
+    warnings: list[str] = []
     scorers: dict[str, Scorer] = {}
     with Cache(home, "", settings).scratch() as scratch:
         context = Context(executor, scratch, progress)
@@ -47,11 +47,16 @@ def evaluate_files(
             scorers[name] = scorer_of(known, requested) if known and known.tests else own
             with progress.stage(f"{name}: checking") as advance:
                 checker = Checker(data, reader(context, settings), advance)
-                rows[name] = checker.rows(files.test or files.train)
-            empty = [] if len(rows[name]) else [f"{files.location}: has no rows."]
-            problems += checker.problems.texts() or empty
+                rows[name] = checker.rows_to_score(files)
+            progress.note(f"{name}: read {checker.usage.summary}")
+            empty = [f"{files.location}: has no rows with answers.", *checker.warnings]
+            found = checker.problems.texts() or empty * (not len(rows[name]))
+            problems += [for_domain(text, name, located) for text in found]
+            warnings += [for_domain(text, name, located) for text in checker.warnings]
         if problems:
             raise DataError("\n".join(problems))
+        for warning in warnings:
+            progress.note(f"Warning: {warning}")
 
         splits = encode(context, settings, "Encoding", [(each, False) for each in rows.values()])
         for name, split in zip(rows, splits, strict=True):
@@ -66,4 +71,4 @@ def evaluate_files(
     }
     accuracy = {name: score.accuracy for name, score in scores.items()}
     stage = Stage(release=release.number, learned=None, accuracy=accuracy)
-    return summarise(release.number, [stage], scores)
+    return summarise(release.number, [stage], scores).model_copy(update={"warnings": warnings})

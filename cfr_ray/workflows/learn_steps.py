@@ -9,6 +9,7 @@ from typing import Self
 
 from cfr_ray.config.requested import RequestedSettings
 from cfr_ray.config.settings import Settings
+from cfr_ray.data.fields.usage import Usage
 from cfr_ray.data.location import Location
 from cfr_ray.data.sources import DomainFiles
 from cfr_ray.data.weights import Files
@@ -34,6 +35,7 @@ from cfr_ray.workflows.preflight import (
     CheckedDomain,
     LearnFlags,
     check_domains,
+    import_adapter,
     refuse_conflict,
     refuse_missing_view,
 )
@@ -47,6 +49,7 @@ class LearnResult:
     verdict: Verdict
     learned: list[str]
     warnings: list[str]
+    usages: dict[str, Usage]
 
 
 class LearnSteps:
@@ -72,6 +75,8 @@ class LearnSteps:
         self._outcome: tuple[Release, Verdict] | None = None
         self._learned: list[str] = []
         self._warnings: list[str] = []
+        self._usages: dict[str, Usage] = {}
+        self._adapter: Files | None = None
 
     def __enter__(self) -> Self:
         scratch = self._whole_call.enter_context(self._cache.scratch())
@@ -87,7 +92,15 @@ class LearnSteps:
         call, flags = self._call, self._flags
         likely = [s for name, s in call.by_domain(self._located).items() if self._may_train(name)]
         self._executor.warm_up(call.common, likely[: self._group_size(likely)] if likely else [])
-        domains, self._warnings = check_domains(self._context, self._located, call, flags)
+        if flags.adapter:
+            self._adapter, self._warnings = import_adapter(
+                self._context, call.common, flags.adapter
+            )
+            for warning in self._warnings:
+                self._progress.note(f"Warning: {warning}")
+        domains, warnings = check_domains(self._context, self._located, call, flags)
+        self._warnings += warnings
+        self._usages = {domain.name: domain.usage for domain in domains}
         for domain in domains:
             refuse_conflict(domain, call.start, flags)
         refuse_missing_view(domains, call, flags)
@@ -137,7 +150,7 @@ class LearnSteps:
         if self._sequential:  # The release that it trains on must still be the newest afterwards.
             self._this_group.enter_context(changing(self._registry, self._executor.stop_workers))
         self._base = self._registry.head()
-        if adapter := self._flags.adapter:
+        if adapter := self._adapter:
             return [TrainingResult({"expert": adapter})]
         title = _title([each.domain for each in encoded])
         return train_experts(self._context, title, [self._plan(each) for each in encoded])
@@ -163,7 +176,7 @@ class LearnSteps:
             assert head is not None
             served = self._registry.aliases().get(CHAMPION) == head.number
             self._outcome = head, Verdict(served, "everything was already learned")
-        return LearnResult(*self._outcome, self._learned, self._warnings)
+        return LearnResult(*self._outcome, self._learned, self._warnings, self._usages)
 
     def _may_train(self, name: str) -> bool:
         """A guess from before its rows are read, which decides whether workers start early."""

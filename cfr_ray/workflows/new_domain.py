@@ -72,10 +72,7 @@ def _store_test(artifacts: Artifacts, domain: CheckedDomain, test: EncodedSplit)
     record, data = Record.of(test.features(), domain.test), domain.settings.reading
     root = data.images and str(Location.of(data.images))
     return StoredTest(
-        sources=tuple(
-            StoredSource(uri=str(source.location), is_tree=source.is_tree, split=source.split)
-            for source in (domain.files.train if data.holdout else domain.files.test)
-        ),
+        sources=tuple(StoredSource.of(s) for s in domain.test_sources if not s.passed_as),
         data=data.model_copy(update={"images": root}),
         checksum=domain.test.checksum,
         features=artifacts.write(record.dump_features()),

@@ -3,11 +3,11 @@
 import json
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate, chain
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from cfr_ray.data.location import Location
 from cfr_ray.data.reading import read_chunks
 from cfr_ray.data.rows import Rows
 from cfr_ray.data.sample import Sample
-from cfr_ray.data.sources import Source, find_files
+from cfr_ray.data.sources import DomainFiles, Source
 from cfr_ray.errors import DataError, InputError
 from cfr_ray.inference.engine import Request
 from cfr_ray.inference.expert_set import BASE
@@ -56,36 +56,68 @@ class _PredictShard:
         ]
 
 
-def predict(
-    home: Home,
-    release: Release,
-    data: Location,
-    out: Location,
-    executors: Executors,
-    progress: Progress,
-    *,
-    expert: str,
-    route_only: bool,
-) -> Predictions:
-    settings, expert_set = release.manifest.settings, release.expert_set()
-    expert_set.require(expert)
-    files = find_files(data)
-    sources = files.test or files.train
-    _check_output(out, [*files.train, *files.test])
-    here = executors.is_enough_here(settings) and _are_few(sources, settings)
-    with (
-        executors.here() if here else executors.distributed() as executor,
-        cache.Cache(home, "", settings).scratch() as scratch,
-    ):
-        context = Context(executor, scratch, progress)
-        with progress.stage("Checking") as advance:
+@dataclass
+class Predictor:
+    home: Home
+    release: Release
+    executors: Executors
+    progress: Progress
+    warnings: list[str] = field(default_factory=list)
+
+    def write(
+        self, files: DomainFiles, out: Location, expert: str, *, route_only: bool
+    ) -> Predictions:
+        """`out` is touched only once every answer is there."""
+        _check_output(out, [*files.train, *chain.from_iterable(files.held_out)])
+        lines, experts = self.answers(files, expert, route_only=route_only), Counter[str]()
+        first = next(lines)
+        with out.create() as file:
+            for line in chain([first], lines):
+                file.write(json.dumps(line, ensure_ascii=False).encode() + b"\n")
+                experts[line["expert"] or BASE] += 1
+        return Predictions(
+            out=str(out),
+            rows=experts.total(),
+            experts=experts,
+            release=self.release.number,
+            warnings=self.warnings,
+        )
+
+    def answers(
+        self, files: DomainFiles, expert: str, *, route_only: bool
+    ) -> Iterator[dict[str, Any]]:
+        """They arrive in any order and wait on disk, so the first comes when all are done."""
+        settings, expert_set = self.release.manifest.settings, self.release.expert_set()
+        expert_set.require(expert)
+        sources = files.test or files.train
+        here = self.executors.is_enough_here(settings) and _are_few(sources, settings)
+        with tempfile.TemporaryFile() as lines:
+            with (
+                self.executors.here() if here else self.executors.distributed() as executor,
+                cache.Cache(self.home, "", settings).scratch() as scratch,
+            ):
+                context = Context(executor, scratch, self.progress)
+                rows = self._read(context, files)
+                stored = cache.save(scratch / "experts", expert_set)
+                answer = _PredictShard(stored, expert, route_only)
+                offsets = _spool_answers(context, settings, rows, answer, lines)
+            for offset in offsets:
+                lines.seek(int(offset))
+                yield json.loads(lines.readline())
+
+    def _read(self, context: Context, files: DomainFiles) -> Rows:
+        settings = self.release.manifest.settings
+        with self.progress.stage("Checking") as advance:
             checker = Checker(settings.reading, reader(context, settings), advance)
-            rows = checker.rows(sources, answers=False)
+            rows = checker.rows(files.test or files.train, answers=False)
         if checker.problems or not len(rows):
-            raise DataError("\n".join(checker.problems.texts()) or f"{data}: has no rows.")
-        answer = _PredictShard(cache.save(scratch / "experts", expert_set), expert, route_only)
-        experts = _write_answers(context, settings, rows, answer, out)
-    return Predictions(out=str(out), rows=len(rows), experts=experts, release=release.number)
+            problems = checker.problems.texts()
+            raise DataError("\n".join(problems) or f"{files.location}: has no rows.")
+        self.warnings = checker.warnings
+        self.progress.note(f"Read {checker.usage.summary}")
+        for warning in self.warnings:
+            self.progress.note(f"Warning: {warning}")
+        return rows
 
 
 def _check_output(out: Location, inputs: Sequence[Source]) -> None:
@@ -105,26 +137,15 @@ def _are_few(sources: Sequence[Source], settings: Settings) -> bool:
     return all(rows <= FEW_ROWS for rows in accumulate(len(chunk.rows) for chunk in chunks))
 
 
-def _write_answers(
-    context: Context, settings: Settings, rows: Rows, answer: _PredictShard, out: Location
-) -> Counter[str]:
-    """Write a line per row, and return how many rows each expert took."""
-    work = [(shard, answer) for shard in rows.shards()]
-    experts: Counter[str] = Counter()
-    offsets = np.zeros(len(rows), np.int64)
-    # Lines arrive in any order. They wait on disk, and `out` is touched only when all are there.
-    with (
-        tempfile.TemporaryFile() as lines,
-        context.progress.stage("Predicting", len(rows)) as advance,
-    ):
+def _spool_answers(
+    context: Context, settings: Settings, rows: Rows, answer: _PredictShard, lines: IO[bytes]
+) -> np.ndarray:
+    """Write a line for each row as it comes, and return where each row's begins."""
+    work, offsets = [(shard, answer) for shard in rows.shards()], np.zeros(len(rows), np.int64)
+    with context.progress.stage("Predicting", len(rows)) as advance:
         for unit, answers in feed(context, settings, work, local=rows.local):
             for position, line in zip(work[unit][0].positions, answers, strict=True):
                 offsets[position] = lines.tell()
-                lines.write(json.dumps(line, ensure_ascii=False).encode() + b"\n")
-                experts[line["expert"] or BASE] += 1
+                lines.write(json.dumps(line).encode() + b"\n")
             advance(len(answers))
-        with out.create() as file:
-            for offset in offsets:
-                lines.seek(int(offset))
-                file.write(lines.readline())
-    return experts
+    return offsets

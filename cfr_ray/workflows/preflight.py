@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -10,10 +9,12 @@ from importlib.util import find_spec
 from cfr_ray.config.requested import RequestedSettings
 from cfr_ray.config.settings import Settings
 from cfr_ray.config.stored import expert_recipe
+from cfr_ray.data.advice import for_domain
 from cfr_ray.data.checking import Checker
+from cfr_ray.data.fields.usage import Usage
 from cfr_ray.data.location import Location
 from cfr_ray.data.rows import Rows
-from cfr_ray.data.sources import DomainFiles, check_name, find_files, split_argument
+from cfr_ray.data.sources import DomainFiles, Sources
 from cfr_ray.data.weights import Files
 from cfr_ray.errors import DataError, InputError, SettingsError
 from cfr_ray.models.hub import pin
@@ -25,6 +26,14 @@ from cfr_ray.runtime.executor import Context
 from cfr_ray.runtime.loaded_model import LoadedModel
 from cfr_ray.stages.read import reader
 
+_ADAPTER = (
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "adapter_model.bin",
+    "non_lora_trainables.bin",
+    "mm_projector.bin",
+)
+
 
 @dataclass(frozen=True)
 class LearnFlags:
@@ -32,6 +41,12 @@ class LearnFlags:
     extend: bool = False
     skip_bad_rows: bool = False
     adapter: Files | None = None
+
+    def check(self, domains: int) -> None:
+        if self.extend and (self.replace or self.adapter):
+            raise InputError("--extend goes with neither --replace nor --adapter.")
+        if self.adapter and domains > 1:
+            raise InputError("--adapter enrols one expert, so give one domain.")
 
 
 @dataclass(frozen=True)
@@ -43,6 +58,8 @@ class CheckedDomain:
     test: Rows
     fingerprint: str
     skipped_rows: Mapping[str, int]
+    test_sources: Sources
+    usage: Usage
 
     @property
     def views(self) -> frozenset[str]:
@@ -91,48 +108,39 @@ class CallSettings:
         return own
 
 
+def read_adapter(folder: Location) -> Files:
+    """Its config, its LoRA weights, and any other weights that were trained with them."""
+    try:
+        files = {file.name: file.read() for file in folder.entries()[0] if file.name in _ADAPTER}
+    except OSError:
+        files = {}
+    if _ADAPTER[1] in files:
+        files.pop(_ADAPTER[2], None)
+    if _ADAPTER[0] not in files or files.keys().isdisjoint(_ADAPTER[1:3]):
+        raise InputError(
+            f"--adapter {folder}: expected a folder with {' and '.join(_ADAPTER[:2])}."
+        )
+    return files
+
+
 @dataclass(frozen=True)
-class _CheckAdapter:
+class _ImportAdapter:
     files: Files
 
-    def run(self, model: LoadedModel) -> None:
-        model.method.check_adapter(self.files)
+    def run(self, model: LoadedModel) -> tuple[Files, list[str]]:
+        return model.method.import_adapter(self.files)
 
 
-def read_adapter(folder: Location) -> Files:
-    try:
-        names = ("adapter_config.json", "adapter_model.safetensors")
-        return {name: (folder / name).read() for name in names}
-    except OSError:
-        raise InputError(
-            f"--adapter {folder}: expected a folder with {' and '.join(names)}."
-        ) from None
-
-
-def locate(
-    arguments: Sequence[str | os.PathLike[str]], flags: LearnFlags
-) -> dict[str, DomainFiles]:
-    if not arguments:
-        raise InputError("Nothing to learn: give at least one [NAME=]DATA.")
-    if flags.extend and (flags.replace or flags.adapter):
-        raise InputError("--extend goes with neither --replace nor --adapter.")
-    if flags.adapter and len(arguments) > 1:
-        raise InputError("--adapter enrols one expert, so give one domain.")
-    located: dict[str, DomainFiles] = {}
-    for name, location in map(split_argument, arguments):
-        files = find_files(location)
-        if check_name(name, "domain") in located:
-            raise InputError(f"Two domains are named {name}. Name each with NAME=DATA.")
-        located[name] = files
-    return located
+def import_adapter(context: Context, settings: Settings, files: Files) -> tuple[Files, list[str]]:
+    found: tuple[Files, list[str]]
+    (found,) = context.executor.stream(settings, [_ImportAdapter(files)])
+    return found
 
 
 def check_domains(
     context: Context, located: Mapping[str, DomainFiles], call: CallSettings, flags: LearnFlags
 ) -> tuple[list[CheckedDomain], list[str]]:
     """Return the domains and the warnings, or raise with the problems of all of them."""
-    if flags.adapter:
-        list(context.executor.stream(call.common, [_CheckAdapter(flags.adapter)]))
     domains, warnings, refusals = [], [], []
     for name, settings in call.by_domain(located).items():
         files = located[name]
@@ -142,11 +150,24 @@ def check_domains(
         try:
             checker.insist(skip_bad_rows=flags.skip_bad_rows)
         except DataError as error:
-            refusals.append(str(error))
-        skipped = checker.problems.bad_rows
-        warnings += checker.warnings + [f"Skipped {text}" for text in checker.problems.texts()]
-        fingerprint = _fingerprint(train, settings, flags)
-        domains.append(CheckedDomain(name, settings, files, train, test, fingerprint, skipped))
+            refusals.append(for_domain(str(error), name, located))
+        if checker.usage.used:
+            context.progress.note(f"{name}: read {checker.usage.summary}")
+        found = checker.warnings + [f"Skipped {text}" for text in checker.problems.texts()]
+        warnings += [for_domain(text, name, located) for text in found]
+        domains.append(
+            CheckedDomain(
+                name,
+                settings,
+                files,
+                train,
+                test,
+                _fingerprint(train, settings, flags),
+                checker.problems.bad_rows,
+                checker.test_sources,
+                checker.usage,
+            )
+        )
     if refusals:
         raise DataError("\n".join(refusals))
     for warning in warnings:

@@ -20,8 +20,8 @@ def newer(manifest):
         settings["router"]["temperature"] = 2
         settings["telepathy"] = {"on": True}
         settings["domains"]["bins.train.patience"] = 3
-        settings["data"]["columns"]["context"] = "passage"
-    manifest["domains"][0]["tests"][0]["data"]["template"] = "{question}"
+        settings["data"]["columns"]["mask"] = "outline"
+    manifest["domains"][0]["tests"][0]["data"]["dialect"] = "excel"
     manifest["domains"][0]["colour"] = manifest["signed_by"] = "blue"
     return json.dumps(manifest).encode()
 
@@ -43,7 +43,7 @@ def test_building_on_a_newer_release_names_the_settings_that_it_leaves_out(agent
     with registry.mlflow() as client:
         client.set_model_version_tag("default", "2", MANIFEST_TAG, digest)
     assert Agent(home=agent.home, progress=True).reroute().evaluation.matrix[-1] == [100, 100]
-    keys = "data.columns.context, data.template, domains.bins.train.patience, router.temperature"
+    keys = "data.columns.mask, data.dialect, domains.bins.train.patience, router.temperature"
     assert f"{keys}, telepathy." in capfd.readouterr().err
 
 

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from cfr_ray.config.settings import DataSettings
-from cfr_ray.data import json_rows, shards
+from cfr_ray.data import shards
 from cfr_ray.data.checking import Checker
+from cfr_ray.data.containers import json_rows
+from cfr_ray.data.finding import find_files
 from cfr_ray.data.location import Location
-from cfr_ray.data.sources import find_files
 from tests import tiny
 
 GOOD = {"question": "q", "answer": "a"}
@@ -151,7 +152,7 @@ def test_checking_in_several_processes_gives_the_same_rows_and_problems(album, m
         file.write("\n{oops\n" + json.dumps(GOOD | {"image": "gone.png"}))
     found = []
     for seconds in (1e9, 0):
-        monkeypatch.setattr("cfr_ray.data.checking._SECONDS_BEFORE_PROCESSES", seconds)
+        monkeypatch.setattr("cfr_ray.data.local_reader._SECONDS_BEFORE_PROCESSES", seconds)
         checker = Checker(DataSettings(holdout=0.2))
         train, test = checker.domain(find_files(Location.of(album)))
         found.append((train.checksum, list(test), checker.problems.texts()))

@@ -13,12 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cfr_ray.config.settings import DataSettings
-from cfr_ray.data import json_rows
 from cfr_ray.data.checking import Checker
+from cfr_ray.data.containers import json_cursor, json_rows
+from cfr_ray.data.fields.columns import Columns
+from cfr_ray.data.finding import find_files
 from cfr_ray.data.image_files import read_image
 from cfr_ray.data.location import Location
 from cfr_ray.data.sample import Turn
-from cfr_ray.data.sources import find_files, split_argument
+from cfr_ray.data.sources import split_argument
 from tests import tiny
 
 QUESTION = 'Which bin, "é"; or none?'
@@ -236,8 +238,10 @@ def test_remote_files_and_their_images(folder):
 )
 def test_an_array_reads_the_same_wherever_its_pieces_are_cut(rows, chunk):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_rows, "_CHUNK", chunk)
-        found = json_rows.json_rows(io.StringIO(json.dumps(rows, indent=1)), lines=False)
+        patch.setattr(json_cursor, "_CHUNK", chunk)
+        found = json_rows.json_rows(
+            io.StringIO(json.dumps(rows, indent=1)), Columns(DataSettings()), lines=False
+        )
         assert [row for _, row in found] == rows
 
 

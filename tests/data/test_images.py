@@ -1,6 +1,8 @@
 import io
+import sys
 
 import numpy as np
+import pydicom
 import pytest
 from PIL import Image
 
@@ -50,3 +52,38 @@ def test_deep_images_are_scaled_and_not_clipped(kind, dtype, top):
 def test_too_many_pixels_are_refused():
     with pytest.raises(DataError, match="image too large"):
         loaded(Image.new("1", (9000, 9000)))
+
+
+def dicom_file(values, kind="MONOCHROME2", **tags):
+    scan = pydicom.Dataset()
+    scan.set_pixel_data(values, kind, values.itemsize * 8)
+    scan.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
+    scan.update(tags)
+    scan.save_as(file := io.BytesIO(), enforce_file_format=True)
+    return Picture("a.dcm", file.getvalue())
+
+
+@pytest.mark.parametrize(
+    ("kind", "tags", "expected"),
+    [
+        ("MONOCHROME2", {}, [0, 64, 128, 255]),
+        ("MONOCHROME1", {}, [255, 191, 128, 0]),
+        (
+            "MONOCHROME2",
+            {"RescaleSlope": 1, "RescaleIntercept": -1000, "WindowCenter": 0, "WindowWidth": 400},
+            [0, 128, 255, 255],
+        ),
+    ],
+)
+def test_dicom_is_shown_as_a_viewer_shows_it(kind, tags, expected):
+    image = dicom_file(np.array([[0, 1000, 2000, 4000]], np.uint16), kind, **tags).load()
+    assert np.asarray(image)[0, :, 0] == pytest.approx(expected, abs=1)
+
+
+def test_dicom_with_several_frames_or_without_pydicom_says_so(monkeypatch):
+    frames = dicom_file(np.zeros((3, 2, 2), np.uint8))
+    with pytest.raises(DataError, match=r"several frames: a\.dcm has 3"):
+        frames.load()
+    monkeypatch.setitem(sys.modules, "pydicom", None)
+    with pytest.raises(DataError, match=r"\[dicom\]"):
+        frames.load()

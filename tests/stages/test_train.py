@@ -12,8 +12,8 @@ import torch
 
 from cfr_ray import Settings, TrainingError
 from cfr_ray.data.checking import Checker
+from cfr_ray.data.finding import find_files
 from cfr_ray.data.location import Location
-from cfr_ray.data.sources import find_files
 from cfr_ray.methods.base import TrainingData, load_method
 from cfr_ray.runtime.executor import Context, TrainingPlan
 from cfr_ray.runtime.in_process import InProcess

@@ -31,7 +31,7 @@ class Lear:
     def inspect(self, sample: Sample, *, answers: bool) -> None:
         inspect_sample(sample)
 
-    def check_adapter(self, files: Files) -> None:
+    def import_adapter(self, files: Files) -> tuple[Files, list[str]]:
         raise InputError("--adapter is for method cf-router: LEAR's experts are not adapters.")
 
     def image_bytes(self, device: torch.device) -> int:

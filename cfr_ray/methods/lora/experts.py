@@ -7,6 +7,7 @@ and cannot weight several for one row.
 import copy
 import json
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,6 +25,11 @@ CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
 PREFIX = "base_model.model."
 CUE_KEY = "alora_invocation_tokens"
+
+
+def layer_pattern(layers: Sequence[str]) -> str:
+    """A regular expression for these full names, with the block numbers left open."""
+    return "|".join(sorted({re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(n)) for n in layers}))
 
 
 def from_position(starts: Sequence[int], width: int, device: torch.device) -> Tensor:

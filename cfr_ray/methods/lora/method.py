@@ -11,7 +11,7 @@ from cfr_ray.data.sample import Sample
 from cfr_ray.data.weights import Files
 from cfr_ray.inference.runner import Runner
 from cfr_ray.methods.base import TrainingData
-from cfr_ray.methods.lora.adapter_check import check_adapter
+from cfr_ray.methods.lora.adapter_import import import_adapter
 from cfr_ray.methods.lora.runner import LoraRunner
 from cfr_ray.models.backbone import Backbone
 from cfr_ray.models.hardware import inference_dtype
@@ -29,8 +29,8 @@ class LoraMethod:
     def inspect(self, sample: Sample, *, answers: bool) -> None:
         self._prompter.inspect(sample, answers=answers)
 
-    def check_adapter(self, files: Files) -> None:
-        check_adapter(files, self._prompter)
+    def import_adapter(self, files: Files) -> tuple[Files, list[str]]:
+        return import_adapter(files, self._prompter)
 
     def image_bytes(self, device: torch.device) -> int:
         vision = self._prompter.config.vision_config

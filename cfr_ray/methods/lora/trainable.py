@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +17,13 @@ from cfr_ray.data.encoded import Encoded
 from cfr_ray.data.weights import Files
 from cfr_ray.methods.base import TrainingData
 from cfr_ray.methods.lora.encoding import encode_rows
-from cfr_ray.methods.lora.experts import CONFIG_FILE, CUE_KEY, WEIGHTS_FILE, from_position
+from cfr_ray.methods.lora.experts import (
+    CONFIG_FILE,
+    CUE_KEY,
+    WEIGHTS_FILE,
+    from_position,
+    layer_pattern,
+)
 from cfr_ray.models.backbone import Backbone, Row
 
 if TYPE_CHECKING:
@@ -46,7 +51,7 @@ class TrainableLora(nn.Module):
             r=settings.expert.rank,
             lora_alpha=settings.expert.alpha,
             lora_dropout=settings.expert.dropout,
-            target_modules=_pattern(list(backbone.linear_layers())),
+            target_modules=layer_pattern(list(backbone.linear_layers())),
             modules_to_save=[str(backbone.projector_name)] if own_projector else None,
             revision=settings.backbone.revision,
         )
@@ -115,8 +120,3 @@ def _activated_by(cue: list[int] | None, files: Files) -> Files:
     """Make it PEFT's activated LoRA, which acts from these tokens on, or else a plain one."""
     config = json.loads(files[CONFIG_FILE]) | {CUE_KEY: cue, "task_type": cue and "CAUSAL_LM"}
     return files | {CONFIG_FILE: json.dumps(config, indent=2).encode()}
-
-
-def _pattern(layers: list[str]) -> str:
-    """A regular expression for these full names, with the block numbers left open."""
-    return "|".join(sorted({re.sub(r"\\\.\d+\\\.", r"\\.\\d+\\.", re.escape(n)) for n in layers}))

@@ -76,6 +76,13 @@ def test_only_answers_are_learned_and_the_last_ends_with_a_stop_token(model, req
     assert row.tensors["ids"][: prompt.length].tolist() == prompt.tensors["ids"].tolist()
 
 
+def test_an_earlier_reply_with_zero_weight_is_read_and_not_learned(runner):
+    turns = (Turn.of("user", ["bin"]), Turn("assistant", ("red",), False), Turn.of("user", ["a"]))
+    (row,) = runner.encode([Sample(turns, answers=("blue",))], answers=True)
+    ids, decode = row.tensors["ids"], runner.prompter.tokenizer.decode
+    assert decode(ids[row.tensors["learned"]]) == " blue</s>" and "red" in decode(ids)
+
+
 @given(
     st.lists(
         st.sampled_from(["<image>", "</s>", "<s>", "<|cfr_literal_0|>", "<", "a b", "é"]),

@@ -1,16 +1,15 @@
-"""Rows of CSV, TSV, xlsx and Parquet files."""
+"""Rows of CSV, TSV and xlsx files."""
 
 import csv
 import datetime
-import json
 import re
 import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import IO, Any, TextIO
 
-from cfr_ray.data.columns import Columns, plain
-from cfr_ray.data.json_rows import MAX_ROW_CHARACTERS, Numbered
+from cfr_ray.data.containers.base import MAX_ROW_CHARACTERS, Numbered, Unread
+from cfr_ray.data.fields.columns import Columns, plain
 from cfr_ray.errors import DataError
 
 MAX_WORKBOOK_BYTES = 2**31
@@ -41,7 +40,8 @@ def xlsx_rows(file: IO[bytes], columns: Columns) -> Iterator[Numbered]:
     import openpyxl
 
     try:
-        if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > MAX_WORKBOOK_BYTES:
+        parts = zipfile.ZipFile(file).infolist()
+        if sum(part.file_size for part in parts) > MAX_WORKBOOK_BYTES:
             raise DataError("workbook too large: over 2 GiB unpacked. Save it as CSV")
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
     except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
@@ -60,42 +60,27 @@ def xlsx_rows(file: IO[bytes], columns: Columns) -> Iterator[Numbered]:
     if most and len(best) > 1:
         names = " and ".join(repr(sheet.title) for sheet in best)
         raise DataError(f"several sheets hold rows: {names}. Save each as its own file")
-    return _under_header(cells(best[0]), headers[best[0]], columns)
-
-
-def parquet_rows(file: IO[bytes], columns: Columns) -> Iterator[Numbered]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
-    try:
-        table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        schema = table.schema_arrow
-        wanted = [*columns.assign(tuple(schema.names)).values()]
-        described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
-        features = described.get("info", {}).get("features", {})
-        classes = {
-            name: dict(enumerate(feature["names"]))
-            for name, feature in features.items()
-            if name in wanted and isinstance(feature, dict) and "names" in feature
-        }
-        unread = dict.fromkeys(schema.names)
-        batches = table.iter_batches(64, columns=wanted or schema.names[:1])
-        for number, row in enumerate((row for b in batches for row in b.to_pylist()), 1):
-            for name, names in classes.items():  # Unlabelled rows hold -1.
-                row[name] = names.get(row[name]) if isinstance(row[name], int) else row[name]
-            yield number, unread | row
-    except (pa.ArrowException, ValueError) as error:
-        raise DataError(f"not a readable Parquet file: {error}") from None
+    for sheet in book.worksheets:
+        if sheet is not best[0] and headers.get(sheet, (1,))[0]:
+            yield 0, Unread("other sheets", repr(sheet.title))
+    for part in parts:
+        if part.filename.startswith("xl/media/"):
+            yield 0, Unread("pictures inside the workbook (give their paths)", part.filename)
+    yield from _under_header(cells(best[0]), headers[best[0]], columns)
 
 
 def _header(rows: Iterable[Cells], columns: Columns) -> tuple[int, int, int, Sequence[str]]:
-    """Find the first row that names the most roles: their count, its width, number and cells."""
+    """Find the first row that names the most roles: their count, its width, number and cells.
+
+    If none names any, it is the first of those with the most cells filled.
+    """
     best: tuple[int, int, int, Sequence[str]] = (0, 0, 0, ())
     filled = ((n, row) for n, row in enumerate(rows, 1) if isinstance(row, DataError) or any(row))
     for number, row in islice(filled, _HEADER_WITHIN):
         if not isinstance(row, DataError):
             roles = columns.count_roles(row)
-            if roles > best[0] or not best[2]:
+            fuller = not best[0] and sum(map(bool, row)) > sum(map(bool, best[3]))
+            if roles > best[0] or fuller:
                 best = (roles, len(row), number, row)
     return best
 
@@ -103,17 +88,11 @@ def _header(rows: Iterable[Cells], columns: Columns) -> tuple[int, int, int, Seq
 def _under_header(
     rows: Iterable[Cells], header: tuple[int, int, int, Sequence[str]], columns: Columns
 ) -> Iterator[Numbered]:
-    roles, _, header_number, names = header
+    _, _, header_number, names = header
     if not names:
         return
-    if not roles:
-        raise DataError(
-            f"no header with a question, answer or image column: the first row is {[*names][:8]}. "
-            "Add one, or name the columns with --set data.columns.question=NAME"
-        )
-    columns.assign(tuple(names))  # A dictionary would hide a name that is given twice.
-    width = max(index for index, name in enumerate(names, 1) if name.strip())
-    repeated = [*map(plain, names)]
+    width = max((index for index, name in enumerate(names, 1) if name.strip()), default=0)
+    keys, repeated = _keys(names[:width], columns), [*map(plain, names)]
     for number, row in islice(enumerate(rows, 1), header_number, None):
         if isinstance(row, DataError):
             yield number, row
@@ -123,7 +102,17 @@ def _under_header(
         elif any(cell.strip() for cell in row) and (
             plain(row[0][:200]) != repeated[0] or [*map(plain, row)] != repeated
         ):
-            yield number, dict.fromkeys(names, "") | dict(zip(names, row, strict=False))
+            yield number, dict.fromkeys(keys, "") | dict(zip(keys, row, strict=False))
+
+
+def _keys(names: Sequence[str], columns: Columns) -> list[str]:
+    """A column with no name, or with an earlier one's, is known by its position."""
+    keys: dict[str, None] = {}
+    for position, name in enumerate(names, 1):
+        if name in keys and (roles := columns.candidates((name,))):
+            raise DataError(f"two candidates for the {min(roles)}: {name!r} is given twice")
+        keys[f"column {position}" if name in keys or not name.strip() else name] = None
+    return list(keys)
 
 
 def _shown(cell: Any) -> str:

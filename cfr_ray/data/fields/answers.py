@@ -1,0 +1,96 @@
+"""What a row's answer is, and whether it should be learned."""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from cfr_ray.data.advice import setting
+from cfr_ray.data.fields.columns import plain
+from cfr_ray.data.fields.row import Row
+from cfr_ray.data.fields.values import is_empty, is_number, json_text, parsed, text_of, truth
+from cfr_ray.errors import DataError
+
+_LABELS = re.compile("(labels?|tags|categories|classes|intents|topics|findings)$")
+_BESIDE_AN_ANSWER = re.compile("answer(start|end|id|confidence)|confidence|start|end")
+_UNFILLED = re.compile(r"<ref-object>|<bbox>(?![^<]*</bbox>)")
+
+
+def answers_of(row: Row, key: str, rename: Callable[[Any], Any]) -> tuple[str, ...]:
+    """The accepted answers, with the one to learn first. `rename` is applied to each."""
+    value, lists, what = row.use("answer", key), row.settings.lists, f"answer {key!r}"
+    if isinstance(value, str) and value[:1] == "[" and _spells_a_list(row, key, value):
+        value = parsed(value)
+    if lists != "json":
+        value = _without_spans(value)
+    if not isinstance(value, list | dict):
+        return (text,) if (text := text_of(rename(value), what)) else ()
+    if value and is_empty(value):
+        return ()
+    if lists == "json" or isinstance(value, dict) or _is_structure(row, key, value):
+        return (json_text(value, what),)
+    texts = [text for item in value if (text := text_of(rename(item), what))]
+    if lists == "labels":
+        return (", ".join(dict.fromkeys(texts)),) if texts else ()
+    counts = Counter(texts)
+    if lists == "auto" and 1 < len(texts) == len(counts) and _LABELS.search(plain(key)):
+        raise DataError(
+            f"several labels: {key!r} holds {len(texts)}. Pass {setting('lists', 'labels')} to "
+            "learn them all. If any one of them is right, set it to accepted"
+        )
+    return tuple(dict.fromkeys([max(counts, key=counts.__getitem__), *texts])) if texts else ()
+
+
+def _spells_a_list(row: Row, key: str, text: str) -> bool:
+    """JSON text under a singular name is an answer to learn. Python's quotes show pandas' work."""
+    if row.settings.lists != "auto" or plain(key).endswith("s"):
+        return True
+    return row.cells and text.startswith(("['", "[{'"))
+
+
+def _without_spans(value: Any) -> Any:
+    """VQA lists {"answer": …}, and SQuAD gives each text with its position."""
+    if isinstance(value, list):
+        return [_without_spans(item) if isinstance(item, dict) else item for item in value]
+    if isinstance(value, dict):
+        keys = [key for key in value if not _BESIDE_AN_ANSWER.fullmatch(plain(key))]
+        if keys == ["answer"] or (keys == ["text"] and len(value) > 1):
+            return value[keys[0]]
+    return value
+
+
+def _is_structure(row: Row, key: str, items: list[Any]) -> bool:
+    if any(isinstance(item, list | dict) for item in items):
+        return True
+    if row.settings.lists != "auto" or len(items) < 2 or not all(map(is_number, items)):
+        return False
+    if plain(key).endswith("answers") and len({*map(str, items)}) == len(items) > 3:
+        row.warn(
+            "numbers",
+            f"each number in {key!r} counts as an accepted answer. "
+            f"Pass {setting('lists', 'json')} if together they are one answer, such as a box",
+        )
+    return not (plain(key).endswith("answers") or _LABELS.search(plain(key)))
+
+
+def rating_of(row: Row, reply: str | None) -> tuple[str, bool] | None:
+    """The key that says whether the row's reply is a good one, and what it says."""
+    answers = row.keys("answer")
+    keys = row.keys("weight")
+    if "answer" not in row.columns.mapped and (reply or len(answers) > 1):
+        labels = (key for key in answers if plain(key) == "label")
+        keys += [key for key in labels if reply is None or truth(reply) is None]
+    for key in keys:
+        if (good := truth(row.fields[key])) is not None:
+            row.use("weight", key)
+            return key, good
+    return None
+
+
+def refuse_placeholders(text: str) -> None:
+    """ms-swift keeps boxes under `objects`, and fills them in as each model spells them."""
+    if "<" in text and (match := _UNFILLED.search(text)):
+        raise DataError(
+            f"unfilled placeholder: {match[0]} would be learned as it stands. Write each bbox and "
+            "each object's name into the text"
+        )

@@ -1,0 +1,70 @@
+"""Whether a value is an image, a video or a sound, by what it is."""
+
+import re
+from typing import Any
+
+from cfr_ray.data.fields.values import is_empty, listed, parsed, text_of
+from cfr_ray.data.images import SUFFIXES, Picture
+from cfr_ray.errors import DataError
+
+_EMBEDDED = "the embedded image"
+_MAX_PATH = 2048
+_SUFFIX = re.compile(r"[^\s.]\.([A-Za-z0-9]{3,5})(?:\?\S*)?$")
+_MEDIA = {
+    **dict.fromkeys([".mp4", ".avi", ".mov", ".mkv", ".webm", ".mpg", ".mpeg", ".m4v"], "video"),
+    **dict.fromkeys([".wav", ".mp3", ".flac", ".ogg", ".m4a", ".opus", ".aac"], "audio"),
+}
+# How JPEG, PNG, GIF, WebP, TIFF and BMP files begin.
+_BASE64 = re.compile(r"(/9j/|iVBORw0KGg|R0lGOD|UklGR|SUkq|TU0A|Qk)[A-Za-z0-9+/]{32}[^.]*")
+_MAGIC = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II\*|MM\0\*|BM|.{128}DICM", re.DOTALL)
+
+
+def kind_of_file(value: Any) -> str | None:
+    """Whether a value, or a list's first item, is an "image", "video" or "audio"."""
+    if isinstance(value, str) and value[:2] in ("['", '["'):
+        value = parsed(value)
+    if isinstance(value, list):
+        value = next((item for item in value if not is_empty(item)), None)
+    if isinstance(value, dict):
+        if "sampling_rate" in value:
+            return "audio"
+        content = value.get("bytes")
+        path = content if isinstance(content, str) else value.get("path") or value.get("url")
+        named = kind_of_file(path) if isinstance(path, str) else None
+        return named or (kind_of_file(content) or "image" if isinstance(content, bytes) else None)
+    if isinstance(value, bytes):
+        return "image" if _MAGIC.match(value) else "audio" if value[8:12] == b"WAVE" else None
+    if not isinstance(value, str):
+        return None
+    if inline := re.match("data:(image|video|audio)/", value):
+        return inline[1]
+    if _BASE64.fullmatch(value):
+        return "image"
+    if len(value) > _MAX_PATH or "\n" in value or not (end := _SUFFIX.search(value.rstrip())):
+        return None
+    suffix = f".{end[1].lower()}"
+    return "image" if suffix in SUFFIXES else _MEDIA.get(suffix)
+
+
+def pictures_of(value: Any) -> list[Picture]:
+    return [picture_of(item) for item in listed(value) if not is_empty(item)]
+
+
+def picture_of(value: Any) -> Picture:
+    if isinstance(value, dict):
+        if isinstance(value.get("bytes"), bytes):
+            return Picture(value.get("path") or _EMBEDDED, value["bytes"])
+        value = next(filter(None, map(value.get, ("bytes", "path", "url", "data"))), None)
+    if isinstance(value, bytes):
+        return Picture(_EMBEDDED, value)
+    if not (path := text_of(value, "image")):
+        raise DataError("image not found: it has neither a path nor bytes")
+    if path[:5].lower() == "data:":
+        return Picture.from_data_uri(path, _EMBEDDED)
+    if _BASE64.fullmatch(path):
+        return Picture.from_data_uri(f";base64,{path}", _EMBEDDED)
+    return Picture(path)
+
+
+def not_an_image(kind: str, where: str, advice: str = "") -> DataError:
+    return DataError(f"{kind} is not supported: {where}. Only images and text are read{advice}")

@@ -1,0 +1,74 @@
+"""A row's fields while they are read. Whatever no reader takes is reported as ignored."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from cfr_ray.data.advice import quoted, setting
+from cfr_ray.data.fields.columns import Columns, plain
+from cfr_ray.data.fields.usage import Usage
+from cfr_ray.data.fields.values import is_empty
+from cfr_ray.errors import DataError
+
+
+class Row:
+    def __init__(
+        self, fields: dict[str, Any], columns: Columns, usage: Usage, place: str, *, cells: bool
+    ) -> None:
+        """With `cells`, it is from a table whose values are all text."""
+        self.fields, self.columns, self.usage, self.place = fields, columns, usage, place
+        self.settings, self.cells = columns.settings, cells
+        self._candidates = columns.candidates(tuple(fields))
+        self._used: set[str] = set()
+
+    def keys(self, role: str) -> list[str]:
+        """Those that could still play this role."""
+        keys = self._candidates.get(role)
+        return [key for key in keys if key not in self._used] if keys else []
+
+    def key(self, role: str) -> str | None:
+        """The one key for a role. Others may only be empty, or say the same."""
+        keys = self.keys(role)
+        if len(keys) > 1:
+            keys = [key for key in keys if not is_empty(self.fields[key])] or keys[:1]
+            if any(self.fields[key] != self.fields[keys[0]] for key in keys):
+                raise two_candidates(role, keys)
+        return keys[0] if keys else None
+
+    def take(self, role: str) -> Any:
+        key = self.key(role)
+        return None if key is None else self.use(role, key)
+
+    def use(self, role: str, key: str) -> Any:
+        self._used.add(key)
+        self.usage.used.setdefault(role, {})[key] = None
+        return self.fields[key]
+
+    def unused(self) -> list[str]:
+        return [key for key in self.fields if key not in self._used]
+
+    def spare(self) -> list[str]:
+        """The unused keys that have a value, and that `data.ignore` does not name."""
+        keys, ignored = self.unused(), self.columns.ignored
+        return [key for key in keys if plain(key) not in ignored and not is_empty(self.fields[key])]
+
+    def others(self) -> list[str]:
+        """The spare keys that no setting or usual name gives a part in the prompt or answer."""
+        if not (spare := self.spare()):
+            return spare
+        roles = {"question", "answer", "turns", *self.columns.mapped} - {"id"}
+        return [key for key in spare if not any(key in self.keys(role) for role in roles)]
+
+    def warn(self, topic: str, text: str) -> None:
+        self.usage.note(topic, self.place, text)
+
+    def ignoring(self, *keys: str) -> str:
+        """The setting that leaves these keys out as well."""
+        return setting("ignore", *self.settings.ignore, *keys)
+
+
+def two_candidates(role: str, keys: Iterable[str]) -> DataError:
+    first, *others = keys
+    return DataError(
+        f"two candidates for the {role}: {first!r} and {quoted(others)}. "
+        f"Pass {setting(f'columns.{role}', first)} to choose the first"
+    )

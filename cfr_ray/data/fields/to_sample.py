@@ -1,0 +1,134 @@
+"""From a row to its sample: its layout gives the turns, and the other keys are added to them."""
+
+from dataclasses import replace
+
+from cfr_ray.data.advice import quoted
+from cfr_ray.data.fields.answers import answers_of, rating_of, refuse_placeholders
+from cfr_ray.data.fields.columns import matching, plain
+from cfr_ray.data.fields.missing import NO_ANSWER, missing
+from cfr_ray.data.fields.options import Options, options_of
+from cfr_ray.data.fields.row import Row
+from cfr_ray.data.fields.row_images import keyed_images, refuse_unseen
+from cfr_ray.data.fields.values import any_text, text_of
+from cfr_ray.data.image_files import ImageFiles
+from cfr_ray.data.images import Picture
+from cfr_ray.data.layouts.base import Dialogue, Message
+from cfr_ray.data.layouts.turns import history_of, user_message
+from cfr_ray.data.sample import Sample, conversation
+from cfr_ray.errors import DataError
+
+
+def to_sample(
+    row: Row, dialogue: Dialogue, files: ImageFiles, number: int | str, *, answers: bool
+) -> Sample:
+    """With `answers`, a row must have one that may be learned. Its images are not yet checked."""
+    messages = [*history_of(row), *dialogue.messages]
+    options = _fill_template(row, messages) if row.settings.template else None
+    inline = [picture for message in messages for picture in message.images]
+    images = keyed_images(row, inline, files) + inline
+    reply = _take_reply(row, messages, images, must_be_good=answers)
+    # An image to classify has an empty question, and takes no other text.
+    if not row.settings.template and row.settings.question != "":
+        options = _add_context_and_options(row, messages)
+    system = any_text(row.take("system"), "system prompt")
+    if system and [(m.role, m.text) for m in messages[:1]] != [("system", system)]:
+        messages.insert(0, Message("system", [system]))
+
+    accepted: tuple[str, ...] = (reply,) if reply else ()
+    if (key := row.key("answer")) is not None:
+        given = answers_of(row, key, options.named_by if options else lambda answer: answer)
+        accepted = tuple(dict.fromkeys(accepted + given))
+    identity = row.take("id")
+    asked = [message.text for message in messages if message.role == "user"]
+    refuse_unseen(row, asked, files, has_images=bool(images))
+    if dialogue.lacks_question or (answers and not accepted):
+        raise _incomplete(row, dialogue, lacks_answer=answers and not accepted, images=images)
+    for text in accepted[:1]:
+        refuse_placeholders(text)
+    if not images and any(None in message.parts for message in messages):
+        raise DataError(
+            f"image not found: the text has <image>, and none of the keys {quoted(row.fields)} "
+            "holds an image"
+        )
+    turns = conversation([(message.role, message.parts) for message in messages], len(images))
+    if not all(message.learned for message in messages):
+        turns = tuple(replace(t, learned=m.learned) for t, m in zip(turns, messages, strict=True))
+    identity = identity if type(identity) is int else text_of(identity, "id") or number
+    return Sample(turns, tuple(images), accepted, identity, row.place)
+
+
+def _incomplete(
+    row: Row, dialogue: Dialogue, *, lacks_answer: bool, images: list[Picture]
+) -> DataError:
+    if dialogue.is_conversation and not row.others():
+        return DataError(f"{NO_ANSWER}: the conversation must end with the assistant's text")
+    question = dialogue.lacks_question
+    return missing(row, question=question, answer=lacks_answer, has_images=bool(images))
+
+
+def _take_reply(
+    row: Row, messages: list[Message], images: list[Picture], *, must_be_good: bool
+) -> str | None:
+    """Remove the last reply and return it. Exchanges with zero weight after it go too."""
+    replies = [at for at, message in enumerate(messages) if message.role == "assistant"]
+    last = messages[-1].text if replies and replies[-1] == len(messages) - 1 else None
+    rating = rating_of(row, last)
+    if must_be_good and rating and not rating[1]:
+        raise DataError(
+            f"rejected reply: its {rating[0]!r} is {row.fields[rating[0]]!r}. Pass --skip-bad-rows "
+            "to learn from the other rows"
+        )
+    if last is None:
+        return None
+    if must_be_good and not messages[-1].learned:
+        if not (good := [at for at in replies if messages[at].learned]):
+            raise DataError(
+                "rejected reply: every reply has a weight of 0. Pass --skip-bad-rows to learn "
+                "from the other rows"
+            )
+        row.warn("weight 0", "the last reply has a weight of 0, so the row ends at an earlier one")
+        shown = sum(message.parts.count(None) for message in messages[good[-1] :])
+        del messages[good[-1] + 1 :], images[max(0, len(images) - shown) :]
+    return messages.pop().text
+
+
+def _add_context_and_options(row: Row, messages: list[Message]) -> Options | None:
+    """A passage goes before the question. Alpaca's `input` and the options go after it."""
+    if not (asked := [message for message in messages if message.role == "user"]):
+        return None
+    last, passages = asked[-1], []
+    for key in row.keys("context"):
+        text = any_text(row.use("context", key), f"context {key!r}")
+        if plain(key) == "input":
+            last.extend(user_message(text))
+        elif text and not any(text in message.text for message in messages):
+            passages.append(text)
+    if passages:
+        first = asked[0]
+        at = next((n for n, part in enumerate(first.parts) if part and part.strip()), None)
+        if at is None:
+            first.parts.append("\n\n".join(passages))
+        else:
+            first.parts[at] = "\n\n".join([*passages, str(first.parts[at]).lstrip()])
+    if (options := options_of(row)) is None:
+        return None
+    if already := options.as_listed_in(last.text):
+        return already
+    last.parts.append(str(options))
+    return options
+
+
+def _fill_template(row: Row, messages: list[Message]) -> Options | None:
+    """Put the question that `data.template` builds into the last turn."""
+    keys, pieces, options = tuple(row.fields), [], None
+    roles = row.columns.candidates(keys)
+    for text, name in row.columns.template:
+        found = (matching(keys, name) or roles.get(plain(name), [])) if name else []
+        pieces.append(text)
+        if name and (plain(name) == "options" or (found and found == roles.get("options"))):
+            options = options or options_of(row)
+            pieces.append(str(options or ""))
+        else:
+            pieces += [any_text(row.use("question", key), f"value of {key!r}") for key in found]
+    messages[-1].extend(user_message(text_of("".join(pieces), "question")))
+    return options

@@ -1,0 +1,51 @@
+"""What a layout is."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from cfr_ray.data.fields.row import Row
+from cfr_ray.data.images import Picture
+from cfr_ray.data.sample import Part
+
+
+@dataclass
+class Message:
+    role: str
+    parts: list[Part]
+    images: list[Picture] = field(default_factory=list)
+    """Those that it holds itself. Its other markers stand for images under the row's keys."""
+    learned: bool = True
+
+    @property
+    def text(self) -> str:
+        return "\n".join(part for part in self.parts if part).strip()
+
+    def extend(self, more: "Message") -> None:
+        self.parts += more.parts
+        self.images += more.images
+
+
+@dataclass
+class Dialogue:
+    messages: list[Message]
+    """With the last reply, unless that is under the answer's key."""
+    is_conversation: bool = True
+    lacks_question: bool = False
+
+
+InnerRows = list[dict[str, Any]]
+"""The fields of the rows that a row holds."""
+
+
+class Layout(Protocol):
+    def __call__(self, row: Row) -> Dialogue | InnerRows | None:
+        """Take the keys that make the row's turns. For another layout's row, take none.
+
+        Images under their own keys, context, options, a system prompt, an answer and a split are
+        read in the same way for all layouts.
+        """
+
+
+def has_question(row: Row) -> bool:
+    """Whether a key or a setting gives the question as plain text."""
+    return bool(row.keys("question") or row.settings.template)

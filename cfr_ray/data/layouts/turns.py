@@ -1,0 +1,160 @@
+"""Turns as chat formats write them: a speaker, and text or a list of parts."""
+
+import re
+from typing import Any
+
+from cfr_ray.config.settings import speaker_name
+from cfr_ray.data.advice import quoted, setting
+from cfr_ray.data.fields.columns import plain
+from cfr_ray.data.fields.ignored_keys import report_inner
+from cfr_ray.data.fields.pictures import kind_of_file, not_an_image, picture_of, pictures_of
+from cfr_ray.data.fields.row import Row
+from cfr_ray.data.fields.values import is_empty, json_text, listed, parsed, text_of, truth
+from cfr_ray.data.layouts.base import Message
+from cfr_ray.data.sample import split_markers
+from cfr_ray.errors import DataError
+
+_ROLES = {
+    **dict.fromkeys(["user", "human", "prompter"], "user"),
+    **dict.fromkeys(["assistant", "gpt", "chatgpt", "bing", "bard", "claude"], "assistant"),
+    **dict.fromkeys(["model", "bot", "chatbot", "ai"], "assistant"),
+    **dict.fromkeys(["system", "developer"], "system"),
+}
+_TOOLS = re.compile("tool|function|observation|ipython")
+_SPEAKER = ("role", "from", "speaker", "author")
+_CONTENT = ("content", "value", "text", "parts", "message")
+_WEIGHT = ("weight", "loss", "lossweight", "train", "training")
+_IMAGE = ("imageurl", "image", "url", "path", "source", "inlinedata", "value")
+_TAG = re.compile(r"<(?:img|image)>([^<>\n]{1,2048})</(?:img|image)>")
+
+
+def are_turns(value: Any) -> bool:
+    """Whether it is a turn or a list of turns, which a table's cell may spell as text."""
+    if isinstance(value, str):
+        value = parsed(value) if value[:1] == "[" else None
+    first = value[0] if isinstance(value, list) and value else value
+    keys = {*map(plain, first)} if isinstance(first, dict) else set()
+    return not (keys.isdisjoint(_SPEAKER) or keys.isdisjoint(_CONTENT))
+
+
+def read_turns(row: Row, key: str) -> list[Message]:
+    turns = listed(row.fields[key])
+    if not all(isinstance(turn, dict) for turn in turns):
+        raise DataError(f"unreadable conversation: {key!r} is no list of turns with roles")
+    roles = _roles(row, key, turns)
+    return [_message(row, key, *pair) for pair in zip(turns, roles, strict=True)]
+
+
+def history_of(row: Row) -> list[Message]:
+    """Earlier turns under a key of their own."""
+    if (key := row.key("history")) is None:
+        return []
+    if are_turns(value := row.use("history", key)):
+        return read_turns(row, key)
+    messages = []
+    for pair in listed(value):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise DataError(f"unreadable history: {key!r} should hold [question, answer] pairs")
+        asked, answered = text_of(pair[0], "question"), text_of(pair[1], "answer")
+        messages += [user_message(asked), Message("assistant", [answered])]
+    return messages
+
+
+def user_message(text: str) -> Message:
+    """`<image>` marks an image's place, and `<img>path</img>` also names it."""
+    message, done = Message("user", []), 0
+    for tag in _TAG.finditer(text) if "</im" in text else ():
+        if kind_of_file(tag[1]) == "image" or "://" in tag[1]:
+            message.parts += [*split_markers(text[done : tag.start()]), None]
+            message.images.append(picture_of(tag[1]))
+            done = tag.end()
+    message.parts += split_markers(text[done:])
+    return message
+
+
+def _key(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
+    present = {plain(key): key for key, value in fields.items() if value is not None}
+    return next((present[name] for name in names if name in present), None)
+
+
+def _roles(row: Row, key: str, turns: list[dict[str, Any]]) -> list[str]:
+    known, roles = _ROLES | row.settings.roles, list[str]()
+    guessed: dict[str, str] = {}
+    for turn in turns:
+        if (speaker := _key(turn, _SPEAKER)) is None:
+            raise DataError(f"unreadable conversation: a turn has {quoted(turn)}, and no role")
+        name = speaker_name(turn[speaker])
+        if name not in known:
+            if _TOOLS.search(name) or not name:
+                raise DataError(f"unknown role: {turn[speaker]!r}. Tool use cannot be learned")
+            guessed.setdefault(name, "assistant" if roles[-1:] == ["user"] else "user")
+        roles.append(known.get(name) or guessed[name])
+    if guessed:
+        advice = " ".join(setting(f"roles.{name}", role) for name, role in guessed.items())
+        raise DataError(f"unknown role: {quoted(guessed)} in {key!r}. Pass {advice} if that fits")
+    return roles
+
+
+def _message(row: Row, outer: str, turn: dict[str, Any], role: str) -> Message:
+    if (calls := _key(turn, ("toolcalls", "functioncall"))) and turn[calls]:
+        raise DataError("tool call: only text answers can be learned")
+    content, weight, mask = _key(turn, _CONTENT), _key(turn, _WEIGHT), _key(turn, ("masked",))
+    if content is None and not any(plain(key) in _CONTENT for key in turn):
+        raise DataError(f"unreadable conversation: a turn has {quoted(turn)}, and no content")
+    message = _content(row, outer, role, None if content is None else turn[content])
+    weighs = truth(turn[weight]) if weight else None
+    if role == "assistant":
+        message.learned = weighs is not False and not (mask and truth(turn[mask]))
+    used = {_key(turn, _SPEAKER), content, mask, weight if weighs is not None else None}
+    others = [key for key in turn if key not in used]
+    for key in others[:]:
+        if (kind := kind_of_file(turn[key])) == "image":
+            pictures = pictures_of(turn[key])
+            message.parts[:0] = [None] * (len(pictures) - message.parts.count(None))
+            message.images += pictures
+            others.remove(key)
+        elif kind:
+            raise not_an_image(kind, f"a turn has {key!r}")
+    if message.images:
+        row.use("image", outer)
+    report_inner(row, outer, turn, others)
+    return message
+
+
+def _content(row: Row, outer: str, role: str, content: Any) -> Message:
+    pieces: list[Any] = content if isinstance(content, list) else [content]
+    kinds = [*map(_kind, pieces)]
+    if role == "assistant" and None in kinds and isinstance(content, list | dict):
+        return Message(role, [json_text(content, "answer")])
+    message = Message(role, [])
+    for piece, kind in zip(pieces, kinds, strict=True):
+        if kind in ("video", "audio"):
+            raise not_an_image(kind, "a turn has such a part")
+        if kind in ("reasoning", "thinking"):
+            report_inner(row, outer, {kind: piece}, [kind])
+            continue
+        if isinstance(piece, dict):
+            source = _key(piece, _IMAGE if kind == "image" else ("text", "value", "content"))
+            if kind not in ("image", "text") or (kind == "text" and source is None):
+                raise DataError(f"unsupported content part: {piece.get('type') or quoted(piece)}")
+            report_inner(row, outer, piece, piece.keys() - {"type", "index", source})
+            piece = None if source is None else piece[source]
+        if kind == "image":
+            message.parts.append(None)
+            message.images += [] if is_empty(piece) else [picture_of(piece)]
+        # Markers count only where a turn has no image parts to place its images.
+        elif role == "user" and "image" not in kinds:
+            message.extend(user_message(text_of(piece, "turn")))
+        else:
+            message.parts.append(text_of(piece, "turn"))
+    return message
+
+
+def _kind(piece: Any) -> str | None:
+    """A part's type without its variants, or None for a value that is no part."""
+    if not isinstance(piece, dict):
+        return "text" if piece is None or type(piece) is str else None
+    given = [key for key, value in piece.items() if value is not None]
+    name = plain(str(piece.get("type") or (given[0] if len(given) == 1 else ""))[:40])
+    match = re.search("image|video|audio|reasoning|thinking|text", name)
+    return match[0] if match else "image" if name == "inlinedata" else None

@@ -1,0 +1,40 @@
+"""`check`: reading data as `learn` does, with no Ray and no model."""
+
+from cfr_ray.config.settings import DataSettings
+from cfr_ray.data.checking import Checker
+from cfr_ray.data.sample import Sample
+from cfr_ray.data.sources import DomainFiles
+from cfr_ray.results import Check, SampleSummary
+from cfr_ray.runtime.progress import Progress
+
+
+def check(
+    files: DomainFiles,
+    settings: DataSettings,
+    progress: Progress,
+    *,
+    samples: bool,
+    skip_bad_rows: bool,
+) -> Check:
+    with progress.stage("Checking") as advance:
+        checker = Checker(settings, advance=advance)
+        train, test = checker.domain(files)
+    problems, skips = checker.problems.texts(), skip_bad_rows and not checker.problems.fatal
+    return Check(
+        rows=len(train),
+        test_rows=len(test),
+        problems=[] if skips else problems,
+        warnings=checker.warnings + [f"Skipped {text}" for text in problems if skips],
+        read_as=checker.usage.read_as,
+        ignored=checker.usage.ignored,
+        samples=[*map(_summary, train)] if samples else None,
+    )
+
+
+def _summary(sample: Sample) -> SampleSummary:
+    return SampleSummary(
+        system="\n".join(turn.text for turn in sample.turns if turn.role == "system") or None,
+        question=sample.question,
+        answer=sample.answers[0],
+        images=len(sample.images),
+    )
