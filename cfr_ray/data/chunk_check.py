@@ -149,6 +149,8 @@ class _RowChecker:
             name = sample.images[0].name
             if scan.training and TEST in map(kind_of, re.split(r"[/\\]", name)[:-1][-3:]):
                 row.warn("test folder", f"{name} is in a test folder, and is trained on")
+        for name in self._images.with_more_frames.intersection(p.name for p in sample.images):
+            row.warn("frames", f"{name} has several pages or frames, and only the first is read")
         report_ignored(row, sample, self._images)
         self.entries.append(index_entry(sample, digests, len(self.samples)))
         self.samples.append(sample)

@@ -61,17 +61,24 @@ class ImageFiles(ImagePaths):
 
     def __init__(self, source: Source, root: str | None) -> None:
         super().__init__(source, root)
+        self.with_more_frames: set[str] = set()
         self._check_file = lru_cache(2**16)(self._read_and_decode)
 
     def check(self, picture: Picture) -> tuple[Picture, bytes]:
         """Decode the image, and return it with its place and size, and its digest."""
         if picture.data is None:
             return self._check_file(picture.name)
-        return replace(picture, size=picture.load().size), picture.digest
+        return replace(picture, size=self._size(picture)), picture.digest
 
     def _read_and_decode(self, name: str) -> tuple[Picture, bytes]:
         if (place := self.locate(name)) is None:
             raise DataError(self.not_found(name))
         found = Picture(name, uri=str(place))
         whole = read_image(found)
-        return replace(found, size=whole.load().size), whole.digest
+        return replace(found, size=self._size(whole)), whole.digest
+
+    def _size(self, picture: Picture) -> tuple[int, int]:
+        size = picture.load().size
+        if picture.has_more_frames:
+            self.with_more_frames.add(picture.name)
+        return size

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import io
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -48,6 +49,16 @@ class Picture:
     @property
     def digest(self) -> bytes:
         return hashlib.sha256(self.data or b"").digest()
+
+    @property
+    def has_more_frames(self) -> bool:
+        """For a checked TIFF, GIF or WebP file. `load` gives only the first."""
+        if not (self.data or b"").startswith((b"II", b"MM", b"GIF", b"RIFF")):
+            return False
+        with suppress(Exception):  # A DICOM file may begin like a TIFF file.
+            image = Image.open(io.BytesIO(self.data or b""), formats=FORMATS)
+            return bool(getattr(image, "is_animated", False))
+        return False
 
     def load(self) -> Image.Image:
         """Decode to upright 8-bit RGB."""

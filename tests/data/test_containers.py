@@ -35,6 +35,8 @@ def read(result):
     [
         {"17": ROWS[0], "q-2": ROWS[1]},
         {"data": ROWS},
+        pd.DataFrame(ROWS).to_dict(),
+        pd.DataFrame(ROWS).to_dict("list"),
         {"info": {"year": 2020}, "licenses": [{"name": "x"}], "annotations": ROWS, "version": 2},
     ],
 )

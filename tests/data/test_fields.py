@@ -25,6 +25,12 @@ def chat(*contents, **last):
         (QA | {"left_eye": "red.png", "right_eye": "blue.png"}, 2),
         (QA | {"name": "red.png", "where": "./red.png"}, 1),
         (QA | {"image": "/data/local-files/?d=media/re%64.png"}, 1),
+        (QA | {"meta": {"camera": 7, "front": "red.png", "back": "blue.png"}}, 2),
+        (QA | {"scans": "red.png; blue.png"}, 2),
+        (QA | {"question": 'Is ![a](red.png) like <img alt="b" src="blue.png">?'}, 2),
+        (QA | {"question": "Fix ![a](logo.png) for me"}, 0),
+        (chat([{"fileData": {"fileUri": "red.png"}}, {"text": "?"}], "x"), 1),
+        (chat([{"image": {"source": {"bytes": BASE64}}}, {"text": "?"}], "x"), 1),
         (QA | {"blob": BASE64}, 1),
         (QA | {"image": BASE64}, 1),
         (QA | {"photo": {"path": "red.png", "bytes": None}}, 1),
@@ -48,6 +54,7 @@ def test_images_are_found_by_what_they_are(save, check, row, images):
         (QA | {"left_eye": "red.png", "right_eye": "gone.png"}, "image not found: gone.png"),
         (QA | {"question": "<image>\nWhat?"}, "the text has <image>"),
         (QA | {"question": "What is <image 1>?"}, "the text has <image 1>"),
+        (QA | {"volume": "gone.nii.gz"}, "image not found: gone.nii.gz"),
         (QA | {"clip": "a.mp4"}, "video is not supported: the row has 'clip'"),
         (QA | {"speech": {"array": [0], "sampling_rate": 8}}, "audio is not supported"),
         (chat([{"type": "input_audio", "input_audio": {}}], "x"), "audio is not supported"),
@@ -128,6 +135,13 @@ OPTIONS = QA | {"options": ["oak", "trout"]}
         ({"text": "Hi", "labels": ["a", "b"]}, "several labels", {"answer": "a, b"}),
         (QA | {"image_id": "red"}, "no image file", {"images": 1}),
         (QA | {"image_id": "green"}, "no image file", {"images": 0}),
+        (QA | {"id": "red"}, "names the file red.png", {"images": 1}),
+        ({"file_name": "red.png", "text": "A jar."}, "no answer", {"answer": "A jar."}),
+        (
+            {"text": "?", "opa": "a", "opb": "b", "cop": 1, "why": "So."},
+            "no answer",
+            {"answer": "B"},
+        ),
         (QA | {"image_id": 9}, "no image file", {"images": 1}),
         (QA | {"image": "COCO_0009.png"}, "image not found", {"images": 1}),
         (QA | {"image": "C:\\scans\\red.png"}, "image not found", {"images": 1}),
@@ -175,3 +189,9 @@ def test_an_ignored_key_is_listed_and_warned_of_only_if_it_seems_to_matter(save,
     assert result.ignored == ["camera", "notes"] and "row 1: 'notes'" in result.warnings[0]
     assert "camera" not in str(result.warnings)
     assert "notes" not in str(check(file, ignore="notes").warnings)
+
+
+def test_an_images_other_pages_are_not_dropped_in_silence(save, check):
+    file, pages = save(QA | {"image": "a.tif"}), [tiny.picture("blue", 0)]
+    tiny.picture("red", 0).save(file.with_name("a.tif"), save_all=True, append_images=pages)
+    assert "row 1: a.tif has several pages" in check(file).warnings[0]

@@ -25,10 +25,11 @@ EXAMPLES = {
         {"messages": [USER, REPLY]},
         {"conversations": [{"from": "prompter", "value": ASKED}, {"from": "AI", "value": "glass"}]},
         {
+            "systemInstruction": {"role": "system", "parts": [{"text": "Be brief."}]},
             "contents": [
                 {"role": "user", "parts": [{"text": ASKED}]},
                 {"role": "model", "parts": [{"text": "glass"}]},
-            ]
+            ],
         },
     ],
     "prompt_completion": [
@@ -40,6 +41,8 @@ EXAMPLES = {
         {"texts": [{"user": ASKED, "assistant": "glass"}]},
         {"conversation": [{"system": "", "input": ASKED, "output": "glass"}]},
     ],
+    "stem": [{"question": {"stem": ASKED, "level": 2}, "answerKey": "glass"}],
+    "parallel_lists": [{"questions": [ASKED], "answers": ["glass"]}],
     "label_studio": [{"data": {"question": ASKED}, "annotations": [CHOICE]}],
     "nested": [
         {"qas": [{"question": ASKED, "answers": [{"text": "glass", "answer_start": 3}]}]},
@@ -100,7 +103,8 @@ def test_renaming_any_key_gives_the_same_rows_or_a_message_that_names_it(save, c
     before = check(save(row, other))
     after = check(save({new if key == old else key: value for key, value in row.items()}, other))
     if (after.samples, after.test_rows) != (before.samples, before.test_rows):
-        assert new in after.ignored or any(repr(new) in text for text in after.problems + after.warnings)
+        named = any(repr(new) in text for text in after.problems + after.warnings)
+        assert named or new in after.ignored or (after.problems and after.read_as["rows"] == new)
         assert "paper" not in [sample.answer for sample in after.samples]
 
 

@@ -22,7 +22,10 @@ def test_learning_rows_gives_the_expert_that_their_file_gives(trained, llava, do
     released = agent.learn({"bins": splits}, config="cpu", overrides=settings)
     assert released.domains[0].expert_sha256 == trained.status().domains[0].expert_sha256
     assert (released.read_as["bins"]["image"], released.ignored) == ("image", {"bins": ["camera"]})
-    assert agent.learn(domains["colour"], overrides=tiny.TRAINING).evaluation.matrix[-1] == [100, 100]
+    assert agent.learn(domains["colour"], overrides=tiny.TRAINING).evaluation.matrix[-1] == [
+        100,
+        100,
+    ]
     with pytest.raises(InputError, match="domain's name"):
         agent.learn(train)
 

@@ -10,16 +10,20 @@ from cfr_ray.data.fields.pictures import kind_of_file, pictures_of
 from cfr_ray.data.fields.row import Row
 from cfr_ray.data.fields.values import is_empty, is_number, parsed, refuse_repeated, truth
 from cfr_ray.data.image_files import ImageFiles
+from cfr_ray.data.images import SUFFIXES
 from cfr_ray.data.sample import Sample
 from cfr_ray.data.splits import HELD_OUT, kind_of, split_name
 
-_REASONING = re.compile("reason|rationale|explanation|think|thought|solution|^cot$|^lecture$")
+_REASONING = re.compile("reason|rationale|explanation|think|thought|solution|cot$|^lecture$")
 _ANSWER = re.compile("(answers?|target|groundtruth|^gt|^labels?)$")
+_NAME = re.compile(r"\w[\w ./-]{0,60}")
 _REGION = re.compile("box|region|polygon|points?$|objects")
 _PROSE = re.compile(r"\S\s+\S+\s+\S+\s+\S|\s\S+[.?!:]$|[。？！，]")
 
 
 def report_ignored(row: Row, sample: Sample, files: ImageFiles) -> None:
+    if not sample.images:
+        _report_named_files(row, files)
     if not (unused := row.unused()):
         return
     spare = row.spare()
@@ -28,6 +32,21 @@ def report_ignored(row: Row, sample: Sample, files: ImageFiles) -> None:
     for key in spare:
         if key not in row.usage.notes and (text := _advice(row, key, sample, files)):
             row.warn(key, f"{key!r} is ignored, and {text}")
+
+
+def _report_named_files(row: Row, files: ImageFiles) -> None:
+    """An id may be an image's name. The disk is asked once for each key, and not for each row."""
+    if row.usage.looked_up.issuperset(row.fields):
+        return
+    names = [*row.spare(), *(key for key in row.usage.used.get("id", ()) if key in row.fields)]
+    for key in (key for key in names if key not in row.usage.looked_up):
+        value = row.fields[key]
+        is_name = isinstance(value, str | int) and _NAME.fullmatch(str(value))
+        if is_name and plain(key) not in row.columns.ignored and (file := files.locate(str(value))):
+            use = f"Pass {setting('columns.image', key)} to show it to the model"
+            advice = use if file.suffix in ("", *SUFFIXES) else "Only images can be shown"
+            row.warn(key, f"{key!r} names the file {file.name}, which is not read. {advice}")
+    row.usage.looked_up.update(row.fields)
 
 
 def report_inner(row: Row, outer: str, fields: dict[str, Any], keys: Iterable[str]) -> None:
@@ -41,7 +60,7 @@ def report_inner(row: Row, outer: str, fields: dict[str, Any], keys: Iterable[st
                 if _REASONING.search(plain(key)):
                     row.warn(name, f"{name!r} is left out. To learn it, write it into the reply")
                 elif _is_prose(value) or is_number(value):
-                    row.warn(name, f"{name!r} is ignored. Only a turn's text and images are read")
+                    row.warn(name, f"{name!r} is ignored. To use it, write it into the question")
 
 
 def _advice(row: Row, key: str, sample: Sample, files: ImageFiles) -> str | None:
@@ -83,7 +102,9 @@ def _advice(row: Row, key: str, sample: Sample, files: ImageFiles) -> str | None
 
 def _is_in(text: str, sample: Sample) -> bool:
     """Whether it only repeats the row, or the row is only a part of it."""
-    if text in sample.answers or (len(text) > 12 and any(text in t.text for t in sample.turns)):
+    if text in (sample.question, *sample.answers):
+        return True
+    if len(text) > 12 and any(text in turn.text for turn in sample.turns):
         return True
     pieces = (sample.question[:40].partition("\n")[0], *sample.answers[:1])
     return len(pieces[0]) > 12 and all(piece in text for piece in pieces)

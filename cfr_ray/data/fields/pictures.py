@@ -9,10 +9,14 @@ from cfr_ray.errors import DataError
 
 _EMBEDDED = "the embedded image"
 _MAX_PATH = 2048
-_SUFFIX = re.compile(r"[^\s.]\.([A-Za-z0-9]{3,5})(?:\?\S*)?$")
+_SUFFIX = re.compile(r"[^\s.]\.([A-Za-z0-9]{3,5})(?:(?<=nii)\.gz)?(?:\?\S*)?$")
+_SEPARATOR = re.compile(r"(?<=\.[A-Za-z]{3})[;,|] ?|(?<=\.[A-Za-z]{4})[;,|] ?")
+_SOURCE = ("bytes", "path", "url", "data", "source", "fileUri", "file_uri")
 _MEDIA = {
     **dict.fromkeys([".mp4", ".avi", ".mov", ".mkv", ".webm", ".mpg", ".mpeg", ".m4v"], "video"),
     **dict.fromkeys([".wav", ".mp3", ".flac", ".ogg", ".m4a", ".opus", ".aac"], "audio"),
+    # These cannot be decoded, so their rows are refused, and not learned without them.
+    **dict.fromkeys([".heic", ".heif", ".svg", ".nii", ".nrrd", ".mha", ".svs", ".dng"], "image"),
 }
 # How JPEG, PNG, GIF, WebP, TIFF and BMP files begin.
 _BASE64 = re.compile(r"(/9j/|iVBORw0KGg|R0lGOD|UklGR|SUkq|TU0A|Qk)[A-Za-z0-9+/]{32}[^.]*")
@@ -20,7 +24,7 @@ _MAGIC = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II\*|MM\0\*|BM|.{1
 
 
 def kind_of_file(value: Any) -> str | None:
-    """Whether a value, or a list's first item, is an "image", "video" or "audio"."""
+    """Gives "image", "video" or "audio" for such a value, a list of them, or an object with one."""
     if isinstance(value, str) and value[:2] in ("['", '["'):
         value = parsed(value)
     if isinstance(value, list):
@@ -29,9 +33,10 @@ def kind_of_file(value: Any) -> str | None:
         if "sampling_rate" in value:
             return "audio"
         content = value.get("bytes")
-        path = content if isinstance(content, str) else value.get("path") or value.get("url")
-        named = kind_of_file(path) if isinstance(path, str) else None
-        return named or (kind_of_file(content) or "image" if isinstance(content, bytes) else None)
+        kinds = {key: kind_of_file(each) for key, each in value.items()}
+        if named := kinds.get("path") or kinds.get("url") or kinds.get("bytes"):
+            return named
+        return "image" if isinstance(content, bytes) or "image" in kinds.values() else None
     if isinstance(value, bytes):
         return "image" if _MAGIC.match(value) else "audio" if value[8:12] == b"WAVE" else None
     if not isinstance(value, str):
@@ -47,14 +52,36 @@ def kind_of_file(value: Any) -> str | None:
 
 
 def pictures_of(value: Any) -> list[Picture]:
-    return [picture_of(item) for item in listed(value) if not is_empty(item)]
+    pictures = []
+    for item in listed(value):
+        if isinstance(item, dict) and not is_one_image(item) and kind_of_file(item):
+            pictures += [
+                p for v in item.values() if kind_of_file(v) == "image" for p in pictures_of(v)
+            ]
+        elif not is_empty(item):
+            pictures += map(picture_of, _paths(item))
+    return pictures
+
+
+def is_one_image(fields: dict[str, Any]) -> bool:
+    return any(
+        isinstance(fields.get(key), bytes) or kind_of_file(fields.get(key)) for key in _SOURCE
+    )
+
+
+def _paths(value: Any) -> list[Any]:
+    """A cell may list several, as in `a.png; b.png`."""
+    if not isinstance(value, str) or len(value) > _MAX_PATH:
+        return [value]
+    pieces = _SEPARATOR.split(value)
+    return pieces if len(pieces) > 1 and all(map(kind_of_file, pieces)) else [value]
 
 
 def picture_of(value: Any) -> Picture:
-    if isinstance(value, dict):
+    while isinstance(value, dict):
         if isinstance(value.get("bytes"), bytes):
             return Picture(value.get("path") or _EMBEDDED, value["bytes"])
-        value = next(filter(None, map(value.get, ("bytes", "path", "url", "data"))), None)
+        value = next(filter(None, map(value.get, _SOURCE)), None)
     if isinstance(value, bytes):
         return Picture(_EMBEDDED, value)
     if not (path := text_of(value, "image")):

@@ -6,7 +6,8 @@ from functools import lru_cache
 
 from cfr_ray.data.advice import quoted, setting
 from cfr_ray.data.fields.columns import plain
-from cfr_ray.data.fields.pictures import kind_of_file, not_an_image, pictures_of
+from cfr_ray.data.fields.ignored_keys import report_inner
+from cfr_ray.data.fields.pictures import is_one_image, kind_of_file, not_an_image, pictures_of
 from cfr_ray.data.fields.row import Row
 from cfr_ray.data.fields.values import is_empty, truth
 from cfr_ray.data.image_files import ImageFiles
@@ -51,7 +52,8 @@ def keyed_images(row: Row, inline: Sequence[Picture], files: ImageFiles) -> list
     for key in keys:
         if (kind := kind_of_file(row.fields[key])) in ("video", "audio"):
             raise not_an_image(kind, f"{key!r} holds one")
-        row.use("image", key)
+        if isinstance(value := row.use("image", key), dict) and not is_one_image(value):
+            report_inner(row, key, value, [k for k in value if kind_of_file(value[k]) != "image"])
     if inline and images:
         if [*map(_file_name, images)] != [*map(_file_name, inline)]:
             raise DataError(
@@ -80,9 +82,9 @@ def _choose(row: Row, keys: list[str], files: ImageFiles) -> list[str]:
         distinct.setdefault(_found(row, key, files), key)
     missing = distinct.pop((), None)
     if missing is not None and not distinct and missing not in row.keys("image"):
-        picture = pictures_of(row.fields[missing])[0]
+        cause = files.not_found(pictures_of(row.fields[missing])[0].name)
         raise DataError(
-            f"{files.not_found(picture.name)}. It is named by {missing!r}: if the rows need no "
+            f"{cause}{'.' * (cause[-1] != '?')} It is named by {missing!r}: if the rows need no "
             f"image, pass {row.ignoring(missing)} instead"
         )
     if len(chosen := list(distinct.values())) > 1:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from cfr_ray.data.advice import quoted
 from cfr_ray.data.fields.answers import answers_of, rating_of, refuse_placeholders
 from cfr_ray.data.fields.columns import matching, plain
+from cfr_ray.data.fields.linked_images import linked_images
 from cfr_ray.data.fields.missing import NO_ANSWER, missing
 from cfr_ray.data.fields.options import Options, options_of
 from cfr_ray.data.fields.row import Row
@@ -13,7 +14,7 @@ from cfr_ray.data.fields.values import any_text, text_of
 from cfr_ray.data.image_files import ImageFiles
 from cfr_ray.data.images import Picture
 from cfr_ray.data.layouts.base import Dialogue, Message
-from cfr_ray.data.layouts.turns import history_of, user_message
+from cfr_ray.data.layouts.turns import history_of, system_of, user_message
 from cfr_ray.data.sample import Sample, conversation
 from cfr_ray.errors import DataError
 
@@ -26,11 +27,12 @@ def to_sample(
     options = _fill_template(row, messages) if row.settings.template else None
     inline = [picture for message in messages for picture in message.images]
     images = keyed_images(row, inline, files) + inline
+    images = images or linked_images(row, messages, files)
     reply = _take_reply(row, messages, images, must_be_good=answers)
     # An image to classify has an empty question, and takes no other text.
     if not row.settings.template and row.settings.question != "":
         options = _add_context_and_options(row, messages)
-    system = any_text(row.take("system"), "system prompt")
+    system = system_of(row)
     if system and [(m.role, m.text) for m in messages[:1]] != [("system", system)]:
         messages.insert(0, Message("system", [system]))
 

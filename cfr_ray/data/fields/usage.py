@@ -20,6 +20,8 @@ class Usage:
     """How many rows a column assigns to each split."""
     option_numbers: set[str] = field(default_factory=set)
     """How numbers that answer rows with options were read. See `options.py`."""
+    looked_up: set[str] = field(default_factory=set)
+    """The keys of which a value was looked for on disk."""
 
     def leave_out(self, key: str, *, has_value: bool) -> None:
         if key in self.unused or len(self.unused) < _MOST_KEYS:

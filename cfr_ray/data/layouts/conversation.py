@@ -35,5 +35,6 @@ def turns_key(row: Row) -> str | None:
         return None if is_empty(row.fields[key]) and has_question(row) else key
     if has_question(row):
         return None
-    others = (key for key in row.others() if key not in row.keys("history"))
+    lists = (key for key in row.others() if not isinstance(row.fields[key], dict))
+    others = (key for key in lists if key not in row.keys("history"))
     return next((key for key in others if are_turns(row.fields[key])), None)

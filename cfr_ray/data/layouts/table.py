@@ -6,8 +6,10 @@ from cfr_ray.data.layouts import (
     exchanges,
     label_studio,
     nested,
+    parallel_lists,
     prompt_completion,
     question_answer,
+    stem,
 )
 from cfr_ray.data.layouts.base import Dialogue, InnerRows, Layout
 
@@ -17,6 +19,8 @@ LAYOUTS: dict[str, Layout] = {
     "conversation": conversation.read,
     "label_studio": label_studio.read,
     "nested": nested.read,
+    "stem": stem.read,
+    "parallel_lists": parallel_lists.read,
     "question_answer": question_answer.read,
 }
 

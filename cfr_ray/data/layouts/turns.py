@@ -9,7 +9,7 @@ from cfr_ray.data.fields.columns import plain
 from cfr_ray.data.fields.ignored_keys import report_inner
 from cfr_ray.data.fields.pictures import kind_of_file, not_an_image, picture_of, pictures_of
 from cfr_ray.data.fields.row import Row
-from cfr_ray.data.fields.values import is_empty, json_text, listed, parsed, text_of, truth
+from cfr_ray.data.fields.values import any_text, is_empty, json_text, listed, parsed, text_of, truth
 from cfr_ray.data.layouts.base import Message
 from cfr_ray.data.sample import split_markers
 from cfr_ray.errors import DataError
@@ -24,7 +24,7 @@ _TOOLS = re.compile("tool|function|observation|ipython")
 _SPEAKER = ("role", "from", "speaker", "author")
 _CONTENT = ("content", "value", "text", "parts", "message")
 _WEIGHT = ("weight", "loss", "lossweight", "train", "training")
-_IMAGE = ("imageurl", "image", "url", "path", "source", "inlinedata", "value")
+_IMAGE = ("imageurl", "image", "url", "path", "source", "inlinedata", "filedata", "value")
 _TAG = re.compile(r"<(?:img|image)>([^<>\n]{1,2048})</(?:img|image)>")
 
 
@@ -58,6 +58,18 @@ def history_of(row: Row) -> list[Message]:
         asked, answered = text_of(pair[0], "question"), text_of(pair[1], "answer")
         messages += [user_message(asked), Message("assistant", [answered])]
     return messages
+
+
+def system_of(row: Row) -> str:
+    """The system prompt under a key of its own, as text, as parts or as a turn."""
+    if (key := row.key("system")) is None:
+        return ""
+    value = row.use("system", key)
+    if isinstance(value, dict) and (content := _key(value, _CONTENT)):
+        value = value[content]
+    if isinstance(value, list) and all(isinstance(p, dict) and _kind(p) == "text" for p in value):
+        return _content(row, key, "system", value).text
+    return any_text(value, "system prompt")
 
 
 def user_message(text: str) -> Message:
@@ -157,4 +169,4 @@ def _kind(piece: Any) -> str | None:
     given = [key for key, value in piece.items() if value is not None]
     name = plain(str(piece.get("type") or (given[0] if len(given) == 1 else ""))[:40])
     match = re.search("image|video|audio|reasoning|thinking|text", name)
-    return match[0] if match else "image" if name == "inlinedata" else None
+    return match[0] if match else "image" if name in ("inlinedata", "filedata") else None
