@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -47,3 +48,18 @@ def redirected(descriptor: int, target: int) -> Iterator[None]:
         sys.stdout.flush()
         os.dup2(saved, descriptor)
         os.close(saved)
+
+
+@contextmanager
+def if_killed(script: str, *arguments: object) -> Iterator[None]:
+    """A shell runs this script if the process ends within the block, even by `kill -9`."""
+    # `read` returns when the pipe closes, which it does with this process.
+    command = ["/bin/sh", "-c", f"read _; {script}", "sh", *map(str, arguments)]
+    nowhere = subprocess.DEVNULL
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere, start_new_session=True
+    ) as watcher:
+        try:
+            yield
+        finally:
+            watcher.kill()

@@ -2,25 +2,26 @@
 
 import logging
 import os
+import re
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+import psutil
 import ray
 from ray._private import ray_constants
 
 from cfr_ray.config.verbosity import is_verbose
 from cfr_ray.errors import CfrError
 from cfr_ray.runtime.private_home import private_environment
-from cfr_ray.runtime.process import cores, is_remote, redirected
+from cfr_ray.runtime.process import cores, if_killed, is_remote, redirected
 
 _PRIVATE = "cfr_private"
+_AGENT = re.compile(r"ray::\w+Agent|dashboard/agent\.py|agent/main\.py")
 _TUNING = {
-    # Ray's two agent processes otherwise outlive a driver that is killed.
-    "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
     # A task's worker takes seconds to start, and Ray would end it after one idle second.
     "RAY_idle_worker_killing_time_threshold_ms": str(10 * 60 * 1000),
     "RAY_preload_python_modules": "cfr_ray.runtime.preload",
@@ -83,7 +84,22 @@ def _start(worker_logs: bool) -> ExitStack:
             thread.submit(_init, variables, worker_logs, options).result()
         except (ConnectionError, ray.exceptions.RayError) as error:
             raise CfrError(f"Cannot start or join Ray: {error}") from error
+        if options:
+            # With the driver killed, they would spend minutes trying to report it.
+            stack.enter_context(if_killed('kill -9 "$@"', *_agent_processes()))
         return stack.pop_all()
+
+
+def _agent_processes() -> list[int]:
+    """The ids of the two helpers that the private Ray's raylet has started."""
+    node: Any = ray._private.worker._global_node
+    raylet = psutil.Process(node.all_processes[ray_constants.PROCESS_TYPE_RAYLET][0].process.pid)
+    ids = []
+    for child in raylet.children():
+        with suppress(psutil.Error):
+            if _AGENT.search(" ".join(child.cmdline()[:3])):
+                ids.append(child.pid)
+    return ids
 
 
 def _init(variables: Mapping[str, str], worker_logs: bool, options: Mapping[str, Any]) -> None:

@@ -3,16 +3,16 @@
 import fcntl
 import os
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from cfr_ray.runtime.process import if_killed
+
 _ROOT = Path("/tmp")  # Ray's sockets go under it, and a socket's path may have only 100 bytes.
 _LOCK = "in-use"
-# `read` returns when this process ends, however it does. Ray's processes then need a moment to go.
-_DELETE_AFTERWARDS = 'read _; sleep 3; rm -rf "$0"'
+_DELETE = 'sleep 3; rm -rf "$1"'  # Ray's processes need a moment to go.
 
 
 @contextmanager
@@ -20,21 +20,13 @@ def temporary_folder() -> Iterator[Path]:
     """After `kill -9`, a watching shell deletes it. If that is killed too, the next run does."""
     _delete_abandoned()
     folder = Path(tempfile.mkdtemp(prefix="cfr-", dir=_ROOT))
-    command = ["/bin/sh", "-c", _DELETE_AFTERWARDS, str(folder)]
-    nowhere = subprocess.DEVNULL
-    with (
-        open(folder / f".{_LOCK}", "w") as lock,
-        subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere, start_new_session=True
-        ) as watcher,
-    ):
+    with open(folder / f".{_LOCK}", "w") as lock, if_killed(_DELETE, folder):
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)
             (folder / f".{_LOCK}").rename(folder / _LOCK)  # Only now can another run find it.
             yield folder
         finally:
             shutil.rmtree(folder, ignore_errors=True)
-            watcher.kill()
 
 
 def _delete_abandoned() -> None:

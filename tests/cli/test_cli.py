@@ -113,7 +113,7 @@ def test_learn_survives_kills_and_runs_quietly_on_loopback(agent, domains, tmp_p
             assert killed.process.wait(120) == (1 if stop == SIGTERM else -9)
             if stop == SIGTERM:
                 assert killed.json()["error"]["message"] == "Interrupted."
-            wait_until(lambda killed=killed: not killed.members(), 30)
+            wait_until(lambda killed=killed: not killed.members(), 60)
             assert not folder.exists()
         assert agent.status() == before
         assert bool(glob("cache/rows/*/*/*", root_dir=agent.home)) == (stop == SIGKILL)

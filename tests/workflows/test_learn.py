@@ -201,8 +201,9 @@ def test_a_bad_row_in_a_later_domain_stops_all_before_training(
     assert agent.status(release="challenger").release == 2
 
 
-def test_conflicts_with_what_is_known_are_refused(agent, domains, chat_model, tmp_path):
-    unfit = tiny.save_adapter(chat_model, tmp_path / "adapter", 0)
+def test_conflicts_with_what_is_known_are_refused(agent, domains, tmp_path):
+    wider = tiny.save_chat_model(tmp_path / "wider", head_dim=16)
+    unfit = tiny.save_adapter(wider, tmp_path / "adapter", 0)
     for data, options, message in [
         (f"bins={domains['mixed']}", {}, "already learned from other data"),
         (domains["colour"], {}, "other training settings"),
