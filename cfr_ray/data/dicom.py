@@ -21,7 +21,7 @@ def decode(data: bytes, name: str, max_pixels: int) -> Image.Image:
         from pydicom import pixels
     except ImportError:
         raise DataError(
-            f"DICOM needs pydicom: {name}. Run pip install 'cfr-ray[dicom]' to read it"
+            f"DICOM needs pydicom: {name}. Install it, or the extra [dicom], to read it"
         ) from None
     if _DEFLATED in data:  # pydicom would inflate it with no limit.
         raise DataError(f"broken image: {name} is a deflated DICOM file. Save it unpacked")
