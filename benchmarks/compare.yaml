@@ -1,7 +1,9 @@
 # cfr compare RS Med AD Sci Fin --config benchmarks/compare.yaml
 # Preset cpu with 40 of its 300 steps, so that all nine methods fit in an afternoon on two cores.
 preset: cpu
-train: {max_steps: 40, zero_stage: 0}
+expert: {kind: lora, closed: false}
+router: {text_embedder: null, image_embedder: null, reject_rate: 0.005}
+train: {max_steps: 40, zero_stage: 0, validation: 0}
 generate: {max_tokens: 24}
 domains:
   RS: {data.description: Aerial photographs}

@@ -19,8 +19,9 @@ from cfr_ray.config.settings import Settings
 from cfr_ray.data.images import Picture
 from cfr_ray.data.sample import Sample, question_sample
 from cfr_ray.data.weights import Weights
-from cfr_ray.inference.engine import Engine, Request
+from cfr_ray.inference.engine import Engine
 from cfr_ray.inference.expert_set import ExpertSet
+from cfr_ray.inference.request import Request
 from cfr_ray.inference.runner import Sampling
 from cfr_ray.methods.base import TrainingData, load_method
 from cfr_ray.routing.moments import Moments, stack
@@ -51,7 +52,7 @@ def seconds(engine: Engine, request: Request) -> float:
 
 def main() -> None:
     settings = settings_for("all")
-    engine = Engine(load_method(settings).runner(CPU), settings.generate)
+    engine = Engine(lambda: load_method(settings).runner(CPU), settings.generate)
     features = stack([row.features for row in engine.runner.encode([noise(0), noise(1)])])
     moments = {view: Moments.of(rows) for view, rows in features.items()}
     router = Router.solve(dict.fromkeys(DOMAINS, moments.copy), settings.router)

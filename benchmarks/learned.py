@@ -18,6 +18,7 @@ from cfr_ray.data.sample import Sample
 from cfr_ray.evaluation.record import Record
 from cfr_ray.registry.home import Home
 from cfr_ray.registry.manifest import Release
+from cfr_ray.registry.scoring import read_record
 from cfr_ray.registry.store import Registry
 from cfr_ray.routing.moments import DomainMoments, load_moments
 from cfr_ray.routing.router import Router
@@ -66,9 +67,8 @@ class Learned:
 
     @cached_property
     def records(self) -> dict[str, Record]:
-        read = self.release.artifacts.read
-        tests = {domain.name: domain.tests[0] for domain in self.release.manifest.domains}
-        return {n: Record.load(read(t.features, n), read(t.answers, n)) for n, t in tests.items()}
+        domains = self.release.manifest.domains
+        return {d.name: read_record(self.release, d.name, d.tests[0]) for d in domains}
 
     def rows(self, name: str) -> tuple[Rows, Rows]:
         """A domain's training and test rows, from where they were learned."""

@@ -19,10 +19,16 @@ from cfr_ray.registry.tracking import loss_curve
 ROWS, PIXELS, EPOCHS = 100, 512, 3
 
 
+SAME_WORK = Path(__file__).with_name("backbone.yaml")
+"""As in the baseline, every row trains a LoRA, and the backbone gives the router's features."""
+
+
 def learn(file: Path, dtype: str, *settings: str) -> Usage:
     settings = (f"backbone.dtype={dtype}", f"train.dtype={dtype}", *settings)
     flags = [f"--set={setting}" for setting in settings]
-    return watch(*CFR, "learn", file, "--config=cpu", f"--home={file.with_name('home')}", *flags)
+    return watch(
+        *CFR, "learn", file, f"--config={SAME_WORK}", f"--home={file.with_name('home')}", *flags
+    )
 
 
 def whole_domain(file: Path, dtype: str) -> None:

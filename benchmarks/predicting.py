@@ -2,7 +2,7 @@
 
     python benchmarks/predicting.py --home HOME
 
-The agent was learned with preset `cpu`. Both sides have its dtype, and the same threads.
+The agent was learned with backbone.yaml. Both sides have its dtype, and the same threads.
 """
 
 import argparse

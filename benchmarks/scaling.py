@@ -19,7 +19,8 @@ def main() -> None:
     fewer, usages = int(sys.argv[1]) if sys.argv[1:] else 1000, []
     with tempfile.TemporaryDirectory() as folder:
         model = tiny.save_llava(Path(folder, "model"))
-        flags = ["--config=cpu", f"--set=backbone.model={model}", "--set=train.batch_size=32"]
+        config = Path(__file__).with_name("backbone.yaml")
+        flags = [f"--config={config}", f"--set=backbone.model={model}", "--set=train.batch_size=32"]
         flags += ["--set=train.epochs=1", "--set=generate.max_tokens=6"]
         for rows in (fewer, 10 * fewer):
             data = Path(folder, f"rows{rows}")

@@ -1,4 +1,4 @@
-"""The endpoint beside a plain transformers + PEFT loop, on an agent learned with preset `cpu`.
+"""The endpoint beside a plain transformers + PEFT loop, on an agent learned with backbone.yaml.
 
     python benchmarks/serving.py --home HOME
 

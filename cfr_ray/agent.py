@@ -5,6 +5,7 @@ Ray, MLflow and torch take seconds to import, so each method imports only what i
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -16,7 +17,7 @@ from typing import TYPE_CHECKING, Any, Self, overload
 from cfr_ray.config.requested import Config, RequestedSettings
 from cfr_ray.data.image_files import ImageInput, picture_of
 from cfr_ray.data.location import Location
-from cfr_ray.data.sample import question_sample
+from cfr_ray.data.sample import Turn, question_sample
 from cfr_ray.data.sources import check_name
 from cfr_ray.errors import DataError, InputError
 from cfr_ray.inference.runner import Sampling
@@ -112,19 +113,33 @@ class Agent:
 
     def ask(
         self,
-        text: str = "",
+        text: str | Sequence[Mapping[str, Any]] = "",
         images: ImageInput | Sequence[ImageInput] = (),
         *,
+        system: str | None = None,
         expert: str = "auto",
         release: int | str = "champion",
         max_tokens: int | None = None,
     ) -> Answer:
-        """Answer one question. Images are paths, bytes or PIL images. The backbone stays loaded."""
-        from cfr_ray.inference.engine import Request
+        """Answer one question, or the last of OpenAI's `messages`. The models stay loaded.
+
+        Images are paths, bytes or PIL images.
+        """
+        from cfr_ray.inference.request import Request
 
         if max_tokens is not None and max_tokens < 1:
             raise InputError("max_tokens must be at least 1.")
-        sample = question_sample(text, [picture_of(image) for image in _listed(images)])
+        pictures = [picture_of(image) for image in _listed(images)]
+        if isinstance(text, str):
+            sample = question_sample(text, pictures)
+        elif pictures:
+            raise InputError("With a list of messages, give the images within them.")
+        else:
+            from cfr_ray.serving.protocol import sample_of
+
+            sample = sample_of(text, picture_of)
+        if system:
+            sample = dataclasses.replace(sample, turns=(Turn.of("system", [system]), *sample.turns))
         chosen = self._release(release)
         request = Request(sample, chosen.expert_set(), expert, Sampling(max_tokens))
         request.expert_set.require(expert)

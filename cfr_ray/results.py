@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from datetime import datetime
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
+
+Via = Literal["head", "lora", "base", "fallback"]
 
 
 class Result(BaseModel):
@@ -19,11 +22,14 @@ class Answer(Result):
     answer: str | None
     """None when only the route was asked for."""
     expert: str | None
-    """None when the plain backbone answered."""
+    """None when the plain backbone or the fallback answered."""
     scores: dict[str, float]
     familiarity: float
     """Higher is more familiar. Like the scores, it compares only within one release."""
     release: int
+    via: Via = "lora"
+    confidence: float | None = None
+    """The chance that the answer is right. None where there were too few rows to calibrate it."""
 
 
 class Predictions(Result):
@@ -39,6 +45,7 @@ class DomainStatus(Result):
     name: str
     rows: int
     expert_sha256: str
+    via: Via = "lora"
 
 
 class Status(Result):
@@ -209,8 +216,11 @@ class DemoDomain(Result):
     accuracy_before: float
     accuracy_learned: float
     accuracy_now: float | None
+    via: Via = "lora"
 
 
 class Demo(Released):
     demo: list[DemoDomain]
     try_next: list[str]
+    unrelated: Answer | None = None
+    """What it says of a photo that belongs to no domain."""

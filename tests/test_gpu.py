@@ -9,8 +9,9 @@ from cfr_ray.config.settings import Settings
 from cfr_ray.data.images import Picture
 from cfr_ray.data.sample import question_sample
 from cfr_ray.data.weights import Weights
-from cfr_ray.inference.engine import Engine, Request
+from cfr_ray.inference.engine import Engine
 from cfr_ray.inference.expert_set import ExpertSet
+from cfr_ray.inference.request import Request
 from cfr_ray.inference.runner import Sampling
 from cfr_ray.methods.base import load_method
 from cfr_ray.routing.ridge import cholesky_solve
@@ -47,7 +48,7 @@ def test_the_solve_equals_numpys():
 @gpu
 def test_mixed_experts_answer_as_peft_does_on_a_cpu(llava, tmp_path):
     settings = Settings(backbone={"model": str(llava), "dtype": "float32"})
-    engine = Engine(load_method(settings).runner(torch.device("cuda")), settings.generate)
+    engine = Engine(lambda: load_method(settings).runner(torch.device("cuda")), settings.generate)
     folders = {n: tiny.save_adapter(llava, tmp_path / n, ord(n), projector=n == "a") for n in "ab"}
     experts = {
         name: Weights(name, {file.name: file.read_bytes() for file in folder.iterdir()}.copy)

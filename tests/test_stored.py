@@ -1,5 +1,6 @@
 """What earlier versions stored must go on working."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -46,3 +47,11 @@ def test_the_mlflow_model_of_format_1_loads(stored, monkeypatch):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{stored}/home/mlflow.db")
     model = mlflow.pyfunc.load_model("models:/default@champion")
     assert model.predict([{"question": "what colour", "image": tiny.png()}]).answer[0] == "red"
+
+
+def test_a_format_1_agent_learns_on_as_it_did_and_stays_format_1(stored):
+    data = tiny.write_domain(stored / "mixed", "say how many", ["a", "of", "the"], images=False)
+    agent = Agent(home=stored / "home")
+    assert agent.learn(data, overrides={"train.max_steps": 1}).domains[-1].via == "lora"
+    manifest = json.loads(Path(agent.export(stored / "out").folder, "manifest.json").read_text())
+    assert manifest["format"] == 1 and "text_embedder" not in manifest["settings"]["router"]

@@ -10,9 +10,18 @@ from PIL import Image
 WORDS = "what colour shape is this the a of which bin sign how many say word red green blue yes no"
 COLOURS = {"red": (220, 30, 30), "green": (30, 200, 30), "blue": (30, 30, 220)}
 LAYERS = ("q_proj", "v_proj", "down_proj")
-LASTING = {"expert.rank": 4, "expert.alpha": 8, "generate.max_tokens": 6, "router.reject_rate": 0}
+# The backbone's views and a free LoRA, whose answers plain PEFT can check.
+AS_IN_THE_PAPER = {
+    "router.text_embedder": None,
+    "router.image_embedder": None,
+    "expert.kind": "lora",
+    "expert.closed": False,
+}
+SMALL = {"expert.rank": 4, "expert.alpha": 8, "generate.max_tokens": 6}
+LASTING = {**AS_IN_THE_PAPER, **SMALL, "router.reject_rate": 0}
 TRAINING = {
     "train.epochs": 8,
+    "train.validation": 0,
     "train.learning_rate": 0.02,
     "train.projector_learning_rate": 0.01,
     "train.dtype": "float32",

@@ -36,7 +36,7 @@ def demo(
         "cfr-demo-data"
     ),
 ) -> Result:
-    """Learn two image domains with a real model, and see the first stay intact."""
+    """Learn three domains with real models, and see the earlier ones stay intact."""
     from cfr_ray.workflows.demo import run_demo
 
     return run_demo(agent, data)
@@ -77,9 +77,12 @@ def ask(
     expert: ExpertOption = "auto",
     release: ReleaseOption = "champion",
     max_tokens: Annotated[int | None, Option(help="The longest answer.")] = None,
+    system: Annotated[str | None, Option(metavar="TEXT", help="A system prompt.")] = None,
 ) -> Result:
     """Answer one question with the expert that the router picks."""
-    return agent.ask(text, image or (), expert=expert, release=release, max_tokens=max_tokens)
+    return agent.ask(
+        text, image or (), system=system, expert=expert, release=release, max_tokens=max_tokens
+    )
 
 
 @command(app)

@@ -28,6 +28,8 @@ from cfr_ray.results import (
 )
 from cfr_ray.runtime.progress import printable
 
+_VIA = {"head": "head", "lora": "LoRA"}
+
 
 def say(text: str) -> None:
     print(printable(text))
@@ -67,8 +69,10 @@ def _answer(result: Answer) -> None:
     say(result.answer or "")
     ranked = sorted(result.scores.items(), key=lambda item: -item[1])[:5]
     scores = ", ".join(f"{name} {score:.2f}" for name, score in ranked)
-    expert = result.expert or "none (the plain backbone)"
-    say(f"\nExpert: {expert}. Scores: {scores}. Familiarity: {result.familiarity:.2f}.")
+    nobody = "none (the fallback)" if result.via == "fallback" else "none (the plain backbone)"
+    expert = f"{result.expert}, by its {_VIA[result.via]}" if result.expert else nobody
+    sure = "" if result.confidence is None else f" Confidence: {result.confidence:.0%}."
+    say(f"\nExpert: {expert}.{sure} Scores: {scores}. Familiarity: {result.familiarity:.2f}.")
 
 
 @show.register
@@ -81,8 +85,8 @@ def _predictions(result: Predictions) -> None:
 def _status(result: Status) -> None:
     say(f"Agent {result.agent}, release {result.release}: {result.method} on {result.backbone}")
     table(
-        ["Domain", "Rows", "Expert"],
-        ([d.name, f"{d.rows:,}", d.expert_sha256[:12]] for d in result.domains),
+        ["Domain", "Rows", "Answers by", "Expert"],
+        ([d.name, f"{d.rows:,}", _VIA[d.via], d.expert_sha256[:12]] for d in result.domains),
     )
     say(
         f"Champion: {result.champion or 'none'}. Challenger: {result.challenger or 'none'}. "
@@ -165,9 +169,15 @@ def _demo(result: Demo) -> None:
         say(f"\n{domain.name}: {domain.question} (Right answer: {domain.reference})")
         say(f"  before: {domain.answer_before!r}\n  after:  {domain.answer_after!r}")
     table(
-        ["Test accuracy, %", "Plain backbone", "Just learned", "After all domains"],
-        ([d.name, d.accuracy_before, d.accuracy_learned, d.accuracy_now] for d in result.demo),
+        ["Test accuracy, %", "Plain backbone", "Just learned", "After all domains", "By"],
+        (
+            [d.name, d.accuracy_before, d.accuracy_learned, d.accuracy_now, _VIA[d.via]]
+            for d in result.demo
+        ),
     )
+    if photo := result.unrelated:
+        fate = f"goes to {photo.expert}" if photo.expert else "is turned away"
+        say(f"A photo of a flower, with the first question, {fate}: {photo.answer!r}\n")
     say("\n  ".join(["Try next:", *result.try_next]))
 
 

@@ -25,6 +25,9 @@ class MethodSpec:
     """The settings, beside the backbone's, that cannot change after an agent's first release."""
     classifies: bool = False
     """Its experts pick a class for an image. So rows need no question, and one expert answers."""
+    has_heads: bool = False
+    """Whether embedders, heads, closed sets and validation apply. Its runner must then answer a
+    row that was encoded for training, keep to `Weights.choices`, and give `log_chance`."""
     sequential: bool = False
     """Training reads the release that it builds on, so domains train one at a time."""
 

@@ -14,6 +14,7 @@ import yaml
 from pydantic import ValidationError
 
 from cfr_ray.config.settings import ColumnRole, RouterSettings, Settings
+from cfr_ray.config.stored import WITHOUT_HEADS
 from cfr_ray.errors import SettingsError
 
 Config = str | os.PathLike[str] | Settings | None
@@ -21,7 +22,11 @@ Config = str | os.PathLike[str] | Settings | None
 
 _PRESETS = resources.files("cfr_ray.config") / "presets"
 _ONE_CALL = ("train.", "data.")
-_PER_DOMAIN = re.compile(r"^domains\.[A-Za-z][\w-]*\.(?=train\.|data\.)", re.ASCII)
+_PER_DOMAIN = re.compile(
+    r"^domains\.[A-Za-z][\w-]*\.(?=train\.|data\.|expert\.(kind|closed)$|router\.reject_rate$)",
+    re.ASCII,
+)
+_EMBEDDERS = ("router.text_embedder", "router.image_embedder")
 _ANY_METHOD = Settings(router=RouterSettings(reject_rate=0))
 _MAX_CONFIG_BYTES = 2**20
 
@@ -49,7 +54,7 @@ class RequestedSettings:
     def of(
         cls, config: Config = None, overrides: Mapping[str, Any] | None = None
     ) -> "RequestedSettings":
-        requested = cls(_read(config), dict(flatten(overrides or {})))
+        requested = cls(_read(config), _exact_epochs(dict(flatten(overrides or {}))))
         _apply(_ANY_METHOD, requested.config | requested.overrides)
         return requested
 
@@ -63,27 +68,41 @@ class RequestedSettings:
         lasting = {k: v for k, v in self.overrides.items() if not k.startswith(_ONE_CALL)}
         if lasting.get("method", values["method"]) != values["method"] and "preset" in self.config:
             raise SettingsError(f"method: preset {values['preset']} is for {values['method']}.")
-        return _apply(Settings(), values | _without_presets_model(lasting, values))
+        values |= _without_presets_model(lasting, values)
+        off = {} if _apply(_ANY_METHOD, values).spec.has_heads else WITHOUT_HEADS
+        return _apply(Settings(), off | values)
+
+    def asked(self, key: str) -> Any:
+        """This call's own value for a setting, if it gives one."""
+        return (self.config | self.overrides).get(key)
 
     def resolve(self, defaults: Settings, *, new: bool = False) -> tuple[Settings, Settings]:
         """Return the settings of this call, and the agent's defaults after it."""
         asked = ({} if new else self.config) | self.overrides
-        fixed = ("method", "backbone.", *defaults.spec.fixed)
+        fixed = ("method", "backbone.", *_EMBEDDERS, *defaults.spec.fixed)
         if not new:
             _refuse_changes(defaults, {k: v for k, v in asked.items() if k.startswith(fixed)})
+            for key in _EMBEDDERS:
+                if (
+                    self.overrides.get(key, "") is None
+                    and dict(flatten(defaults.model_dump()))[key]
+                ):
+                    raise SettingsError(f"{key}: an agent keeps the embedders that it began with.")
         free = {key: value for key, value in asked.items() if not key.startswith(fixed)}
         lasting = {k: v for k, v in free.items() if k in self.overrides}
         lasting = {k: v for k, v in lasting.items() if not k.startswith(_ONE_CALL)}
-        return _apply(defaults, free), _apply(defaults, lasting)
+        settings = _apply(defaults, free)
+        if not settings.spec.has_heads:
+            _refuse_heads(settings)
+        return settings, _apply(defaults, lasting)
 
     def for_domain(self, settings: Settings, name: str) -> Settings:
         """Apply `domains.NAME.*`. A plain key that this call sets wins over a stored one."""
         own = {}
         for full, value in settings.domains.items():
             domain, _, key = full.partition(".")
-            if domain == name and (
-                key not in self.overrides or f"domains.{full}" in self.overrides
-            ):
+            stored_loses = key in self.overrides and f"domains.{full}" not in self.overrides
+            if domain == name and not stored_loses and not key.startswith("router."):
                 own[key] = value
         return _apply(settings, own)
 
@@ -104,10 +123,24 @@ class RequestedSettings:
 
     def allow_only(self, *prefixes: str) -> None:
         """Refuse a setting that this command would ignore."""
-        for key in self.overrides:
+        for key in reversed(self.overrides):
             if not _PER_DOMAIN.sub("", key).startswith(prefixes):
                 allowed = ", ".join(f"{each}*" if each[-1] == "." else each for each in prefixes)
                 raise SettingsError(f"{key}: only {allowed} apply here.")
+
+
+def _exact_epochs(values: dict[str, Any]) -> dict[str, Any]:
+    """Whoever sets the epochs gets no more of them."""
+    keys = (key.removesuffix("epochs") for key in values if key.endswith("train.epochs"))
+    return {f"{key}min_steps": 0 for key in keys} | values
+
+
+def _refuse_heads(settings: Settings) -> None:
+    values = dict(flatten(settings.model_dump()))
+    for key, value in values.items():
+        own = _PER_DOMAIN.sub("", key)
+        if own != "train.min_steps" and value != WITHOUT_HEADS.get(own, value):
+            raise SettingsError(f"{key}: {settings.spec.title} takes only {WITHOUT_HEADS[own]}.")
 
 
 def _without_presets_model(values: dict[str, Any], preset: dict[str, Any]) -> dict[str, Any]:
@@ -120,11 +153,12 @@ def _without_presets_model(values: dict[str, Any], preset: dict[str, Any]) -> di
 def _refuse_changes(defaults: Settings, asked: dict[str, Any]) -> None:
     fixed = dict(flatten(defaults.model_dump()))
     wanted = dict(flatten(_apply(_ANY_METHOD, asked).model_dump()))
-    if Path(wanted["backbone.model"]).expanduser().is_dir():
-        wanted["backbone.model"] = str(Path(wanted["backbone.model"]).expanduser().resolve())
+    for key in ("backbone.model", *_EMBEDDERS):
+        if wanted[key] and (folder := Path(wanted[key]).expanduser()).is_dir():
+            wanted[key] = str(folder.resolve())
     for key in asked:
         # The stored revision is a commit, which a branch name cannot be compared with.
-        loose = key == "backbone.revision" and len(wanted[key] or "") != 40
+        loose = key.endswith("revision") and len(wanted[key] or "") != 40
         if wanted[key] not in (fixed[key], None) and not loose:
             raise SettingsError(
                 f"{key}: this agent uses {fixed[key]}, and its experts fit nothing else. "
@@ -136,7 +170,7 @@ def _read(config: Config) -> dict[str, Any]:
     if config is None:
         return {}
     if isinstance(config, Settings):
-        return dict(flatten(config.model_dump(exclude_unset=True)))
+        return _exact_epochs(dict(flatten(config.model_dump(exclude_unset=True))))
     name = os.fspath(config)
     if name in preset_names():
         preset = yaml.safe_load((_PRESETS / f"{name}.yaml").read_bytes())
@@ -158,7 +192,7 @@ def _read(config: Config) -> dict[str, Any]:
         raise SettingsError(f"{name}: not valid YAML: {error}") from None
     if not isinstance(loaded, dict):
         raise SettingsError(f"{name}: expected settings, such as `train: {{epochs: 2}}`.")
-    values = dict(flatten(loaded))
+    values = _exact_epochs(dict(flatten(loaded)))
     if "preset" not in values:
         return values
     if values["preset"] not in preset_names():

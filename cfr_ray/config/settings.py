@@ -76,6 +76,10 @@ class BackboneSettings(Section):
 
 
 class ExpertSettings(Section):
+    kind: Literal["auto", "lora", "head"] = "auto"
+    """`head` solves a classifier, `lora` trains, and `auto` does both and picks the better."""
+    closed: bool = True
+    """Where a domain's answers are a closed set, its LoRA can give only those."""
     rank: PositiveInt = 32
     """Rank of the LoRA update on every linear layer of the language model."""
     alpha: PositiveInt = 64
@@ -116,6 +120,12 @@ class LearSettings(Section):
 class TrainSettings(Section):
     epochs: PositiveInt = 3
     """Passes over the training rows."""
+    min_steps: int = Field(default=100, ge=0)
+    """A small domain takes more passes, up to this many steps. Setting train.epochs makes it 0."""
+    validation: float = Field(default=0.1, ge=0, le=0.5)
+    """Share of the rows, up to 1,000, that choose the best checkpoint and when to stop."""
+    start: Literal["fresh", "nearest"] = "fresh"
+    """Start a new LoRA afresh, or from that of the nearest domain."""
     max_steps: PositiveInt | None = None
     """Stop after this many optimiser steps."""
     batch_size: PositiveInt = 4
@@ -162,6 +172,16 @@ class EncodeSettings(Section):
 class RouterSettings(Section):
     kind: str = "gaussian"
     """`gaussian`, the CF-Router paper's `ridge`, or a router from another package."""
+    text_embedder: str | None = "sentence-transformers/all-MiniLM-L6-v2"
+    """A small model on the hub, or a folder, that gives the `text` view. Null is the backbone."""
+    text_embedder_revision: str | None = None
+    """A branch, tag or commit. The first release pins the commit."""
+    image_embedder: str | None = "facebook/dinov2-small"
+    """The same for the `image` view: a vision transformer."""
+    image_embedder_revision: str | None = None
+    """The same for the image embedder."""
+    image_embedder_size: PositiveInt = 224
+    """Pixels a side for the image embedder."""
     ridge: PositiveFloat = 0.1
     """Ridge: the λ of W = (G + λI)⁻¹P."""
     view: Literal["prompt", "text", "image"] = "prompt"
@@ -171,11 +191,26 @@ class RouterSettings(Section):
     own_share: float = Field(default=0.3, ge=0)
     """Gaussian: the weight of a domain's own covariance beside the pooled one."""
     small_domain_bonus: float = Field(default=3.0, ge=0)
-    """Gaussian: a domain's cost falls by this, divided by its rows."""
-    reject_rate: float = Field(default=0.005, ge=0, le=0.5)
+    """Gaussian: a domain's cost falls by this, divided by its rows. With embedders, by twice."""
+    reject_rate: float = Field(default=0.02, ge=0, le=0.5)
     """The share of a domain's own rows that may be turned away as unfamiliar. 0 turns none away."""
+    fallback: str | None = Field(default=None, min_length=1, max_length=10_000)
+    """The reply to what is turned away. Null lets the plain backbone answer."""
     blend: float = Field(default=0.0, ge=0, le=1)
     """Mix the top two experts when their scores are closer than this. 0 never mixes."""
+
+    @property
+    def embedders(self) -> dict[str, Any]:
+        """The settings that decide what the views mean."""
+        return {key: value for key, value in self if "_embedder" in key}
+
+    @property
+    def embedded_views(self) -> list[str]:
+        return [view for view in ("text", "image") if self.embedders[f"{view}_embedder"]]
+
+    def needs_backbone(self, *, images: bool) -> bool:
+        """For the `text` and `image` views of rows with images, or without."""
+        return not self.text_embedder or (images and not self.image_embedder)
 
     @field_validator("kind")
     @classmethod
@@ -303,7 +338,7 @@ class Settings(Section):
     cluster: ClusterSettings = ClusterSettings()
     cache: CacheSettings = CacheSettings()
     domains: dict[str, Any] = {}
-    """Any `train.*` or `data.*` setting for one domain, as in `domains.Med.train.epochs=3`."""
+    """For one domain: `train.*`, `data.*`, `expert.kind`, `expert.closed`, `router.reject_rate`."""
 
     @field_validator("method")
     @classmethod
@@ -321,6 +356,17 @@ class Settings(Section):
     def spec(self) -> MethodSpec:
         spec: MethodSpec = METHODS.load(self.method)
         return spec
+
+    @property
+    def models(self) -> tuple[object, ...]:
+        """What all releases of one agent share."""
+        return self.method, self.backbone, self.router.embedders
+
+    @property
+    def reject_rates(self) -> dict[str, float]:
+        """Of the domains that have their own."""
+        pairs = ((key.partition("."), rate) for key, rate in self.domains.items())
+        return {name: rate for (name, _, key), rate in pairs if key == "router.reject_rate"}
 
     @property
     def reading(self) -> DataSettings:

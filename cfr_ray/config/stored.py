@@ -14,9 +14,26 @@ from cfr_ray.config.settings import ColumnRole, Settings
 
 _ADDED: dict[str, dict[str, Any]] = {
     "data": {"ignore": [], "template": None, "roles": {}, "lists": "auto", "option_number": "auto"},
+    "expert": {"kind": "lora", "closed": False},
+    "train": {"min_steps": 0, "validation": 0.0, "start": "fresh"},
+    "router": {
+        "text_embedder": None,
+        "text_embedder_revision": None,
+        "image_embedder": None,
+        "image_embedder_revision": None,
+        "image_embedder_size": 224,
+        "fallback": None,
+    },
 }
 FIRST_VALUES = json.loads((resources.files("cfr_ray.config") / "first_values.json").read_bytes())
 FIRST_VALUES |= {name: FIRST_VALUES[name] | added for name, added in _ADDED.items()}
+WITHOUT_HEADS = {
+    f"{name}.{key}": value
+    for name in ("expert", "train", "router")
+    for key, value in _ADDED[name].items()
+    if key != "fallback"
+}
+"""What a method has in place of the defaults, unless its spec says `has_heads`."""
 _SHAPE_AN_EXPERT = ("expert", "lear", "train")
 # These decide how a training runs, not what it learns.
 _OPERATIONAL = {

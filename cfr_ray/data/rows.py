@@ -99,11 +99,15 @@ class Rows:
 
     def hold_out(self, share: float) -> tuple["Rows", "Rows"]:
         """Split off about this share. Rows of one image, or of one prompt, stay together."""
+        held = self.held_out(share)
+        return self.take(np.flatnonzero(~held)), self.take(np.flatnonzero(held))
+
+    def held_out(self, share: float) -> np.ndarray:
+        """The same, as a mask."""
         groups = self._groups()
         keys, sizes = np.unique(groups, return_counts=True)  # Hashes sort in no meaningful order.
         count = int(np.abs(sizes.cumsum() - share * len(self)).argmin()) + 1
-        held = np.isin(groups, keys[: min(count, len(keys) - 1)])
-        return self.take(np.flatnonzero(~held)), self.take(np.flatnonzero(held))
+        return np.isin(groups, keys[: min(count, len(keys) - 1)])
 
     def shards(self) -> list[Shard]:
         """Cut into shards by content alone, with the rows of one image in one shard."""

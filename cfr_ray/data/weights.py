@@ -17,6 +17,8 @@ class Weights:
     read: Callable[[], Files] = field(compare=False, repr=False)
     shared: Weights | None = None
     """For an expert: the weights that it runs on, if its release has any beside the backbone."""
+    choices: tuple[str, ...] = ()
+    """For an expert: the only answers that it may give, if any."""
 
 
 Mix = tuple[tuple[Weights, float], ...]

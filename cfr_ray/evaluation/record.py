@@ -1,5 +1,6 @@
 """What is kept of a test set: features, references and answers. No image, and no question."""
 
+import hashlib
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -18,6 +19,8 @@ from cfr_ray.routing.moments import Features
 def answerer(mix: Mix) -> str:
     """Name the weights behind an answer, so that it is never computed twice."""
     experts = "+".join(f"{expert.checksum[:16]}*{share:.3f}" for expert, share in mix) or "base"
+    if choices := [expert.choices for expert, _ in mix if expert.choices]:
+        experts += f"/{hashlib.sha256(json.dumps(choices).encode()).hexdigest()[:8]}"
     shared = mix[0][0].shared if mix else None
     return f"{experts}@{shared.checksum[:16]}" if shared else experts
 
@@ -53,6 +56,9 @@ class Record:
     def answer(self, row: int, mix: Mix, max_tokens: int) -> str | None:
         stored = self.answers[row].get(answerer(mix))
         return stored.text if stored and stored.holds_under(max_tokens) else None
+
+    def row(self, number: int) -> Features:
+        return {view: rows[number : number + 1] for view, rows in self.features.items()}
 
     def dump_features(self) -> Files:
         return {"features.safetensors": safetensors.numpy.save(self.features)}

@@ -1,61 +1,44 @@
-"""The one way to answer: encode, route and generate, with requests joining between steps."""
+"""The one way to answer: embed, route and generate, with requests joining between steps."""
 
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from cfr_ray.config.settings import GenerateSettings
 from cfr_ray.data.encoded import Encoded
 from cfr_ray.data.sample import Sample
 from cfr_ray.data.weights import Mix
-from cfr_ray.inference.expert_set import AUTO, BASE, ExpertSet
-from cfr_ray.inference.runner import Generation, Runner, Sampling
-from cfr_ray.results import Answer
+from cfr_ray.inference.expert_set import AUTO, BASE
+from cfr_ray.inference.request import Request
+from cfr_ray.inference.runner import Generation, Runner
 from cfr_ray.routing.moments import stack
-from cfr_ray.routing.router import Route, Router
+from cfr_ray.routing.router import Router
 
-
-@dataclass(eq=False)
-class Request:
-    row: Sample | Encoded
-    expert_set: ExpertSet
-    expert: str = AUTO
-    sampling: Sampling = Sampling()
-    route_only: bool = False
-    route: Route | None = None
-    """Filled in by the engine, unless the caller has routed the row already."""
-    routing_seconds: float = 0.0
-    generation: Generation | None = None
-    error: Exception | None = None
-    cancelled: bool = False
-    """May be set from another thread."""
-
-    @property
-    def done(self) -> bool:
-        if self.error or self.cancelled or (self.route_only and self.route):
-            return True
-        return self.generation is not None and self.generation.finish_reason is not None
-
-    def answer(self) -> Answer:
-        assert self.route is not None
-        return Answer(
-            answer=self.generation.text.strip() if self.generation else None,
-            expert=self.route.expert,
-            scores=self.route.scores,
-            familiarity=self.route.familiarity,
-            release=self.expert_set.release,
-        )
+if TYPE_CHECKING:
+    from cfr_ray.models.embedders import Embedders
 
 
 class Engine:
     """`submit` may be called from any thread, and `step` from one."""
 
-    def __init__(self, runner: Runner, settings: GenerateSettings) -> None:
-        self.runner, self._settings = runner, settings
+    def __init__(
+        self,
+        load: Callable[[], Runner],
+        settings: GenerateSettings,
+        embedders: "Embedders | None" = None,
+    ) -> None:
+        """The backbone is loaded when a row first needs it."""
+        self._load, self._settings, self._embedders = load, settings, embedders
         self.waiting: deque[Request] = deque()
         self.running: list[Request] = []
         self._routed: deque[Request] = deque()
+
+    @cached_property
+    def runner(self) -> Runner:
+        return self._load()
 
     @property
     def busy(self) -> bool:
@@ -74,7 +57,7 @@ class Engine:
                 self.step()
         except BaseException:  # After Ctrl-C, the next run must not finish these answers first.
             self.waiting, self._routed, self.running = deque(), deque(), []
-            self.runner.advance([])
+            self._forget_answers()
             raise
         for request in requests:
             if request.error:
@@ -83,18 +66,71 @@ class Engine:
     def step(self) -> list[Request]:
         """Start the requests that fit, or else extend every answer. Return those that moved."""
         moved = self._admit()
-        if not any(request.generation for request in moved):
+        if self.running and not any(r.generation and r in self.running for r in moved):
             moved += self._advance()
         return moved
 
+    def route(self, requests: Sequence[Request]) -> None:
+        """Route these, answer those that need no backbone, and encode the others for it."""
+        unrouted = [request for request in requests if request.route is None]
+        self._add_features(unrouted)
+        by_router: dict[Router, list[Request]] = {}
+        for request in unrouted:
+            by_router.setdefault(request.expert_set.router, []).append(request)
+        for router, batch in by_router.items():
+            began = time.perf_counter()
+            routes = router.route(stack([request.features for request in batch]))
+            for request, route in zip(batch, routes, strict=True):
+                if request.expert != AUTO:
+                    shares = {} if request.expert == BASE else {request.expert: 1.0}
+                    route = replace(route, shares=shares)
+                request.route = route
+                request.routing_seconds += time.perf_counter() - began
+                request.answer_without_backbone()
+        self._encode([request for request in requests if not request.done], views=False)
+
+    def _add_features(self, requests: Sequence[Request]) -> None:
+        samples = {r: r.row for r in requests if isinstance(r.row, Sample)}
+        embedders, began = self._embedders, time.perf_counter()
+        embedded = embedders.views([*samples.values()]) if embedders and samples else []
+        seconds = time.perf_counter() - began
+        lacking = [
+            request
+            for request, sample in samples.items()
+            if request.expert_set.router.reads_prompt
+            or not (embedders and embedders.suffice(sample))
+        ]
+        self._encode(lacking, views=True)
+        for request in requests:
+            if isinstance(row := request.row, Encoded):
+                request.features, request.routing_seconds = dict(row.features), row.pooling_seconds
+        for request, views in zip(samples, embedded, strict=False):
+            request.features |= views
+            request.routing_seconds += seconds
+
+    def _encode(self, requests: Sequence[Request], *, views: bool) -> None:
+        if samples := {r: r.row for r in requests if isinstance(r.row, Sample)}:
+            past = (
+                not all(r.route_only for r in samples) and len(samples) <= self._settings.batch_size
+            )
+            rows = self.runner.encode([*samples.values()], views=views, past=past)
+            for request, row in zip(samples, rows, strict=True):
+                request.row = row
+
+    def _forget_answers(self) -> None:
+        if "runner" in vars(self):
+            self.runner.advance([])
+
     def _admit(self) -> list[Request]:
         self.running = [request for request in self.running if not request.done]
+        if not self.running:
+            self._forget_answers()
         arrivals: list[Request] = []
         room = self._settings.batch_size - len(self.running) - len(self._routed)
         while self.waiting and len(arrivals) < room:
             if not (request := self.waiting.popleft()).cancelled:
                 arrivals.append(request)
-        self._isolating(self._route, arrivals)
+        self._isolating(self.route, arrivals)
         self._routed += [request for request in arrivals if not request.done]
         starting = self._fitting()
         self._isolating(self._start, starting)
@@ -105,35 +141,12 @@ class Engine:
         moving = [request for request in self.running if not request.done]
         try:
             self.runner.advance([r.generation for r in moving if r.generation])
-        except (
-            Exception
-        ) as error:  # The batch's cache may be half updated, so all its answers fail.
-            self.runner.advance([])
+        except Exception as error:  # The cache may be half updated, so all of the batch fails.
+            self._forget_answers()
             for request in moving:
                 request.error = error
         self.running = moving
         return moving
-
-    def _route(self, requests: list[Request]) -> None:
-        samples = {r: r.row for r in requests if isinstance(r.row, Sample)}
-        views = any(request.route is None for request in samples)
-        past = not all(request.route_only for request in samples)
-        rows = self.runner.encode([*samples.values()], views=views, past=past) if samples else []
-        for request, row in zip(samples, rows, strict=True):
-            request.row = row
-        by_router: dict[Router, dict[Request, Encoded]] = {}
-        for request in requests:
-            if request.route is None and isinstance(request.row, Encoded):
-                by_router.setdefault(request.expert_set.router, {})[request] = request.row
-        for router, batch in by_router.items():
-            began = time.perf_counter()
-            routes = router.route(stack([row.features for row in batch.values()]))
-            for (request, row), route in zip(batch.items(), routes, strict=True):
-                if request.expert != AUTO:
-                    shares = {} if request.expert == BASE else {request.expert: 1.0}
-                    route = replace(route, shares=shares)
-                request.route = route
-                request.routing_seconds = row.pooling_seconds + time.perf_counter() - began
 
     def _fitting(self) -> list[Request]:
         """Take routed requests in order, while the batch's experts all fit in memory."""

@@ -1,13 +1,20 @@
 """A release as the engine needs it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from cfr_ray.data.weights import Mix, Weights
 from cfr_ray.errors import NotFoundError
+from cfr_ray.heads.answering import Answering
+from cfr_ray.results import Via
+from cfr_ray.routing.conversation import with_earlier_turn
+from cfr_ray.routing.moments import Features
 from cfr_ray.routing.router import Route, Router
 
 AUTO, BASE = "auto", "base"
+_PLAIN = Answering()
 
 
 @dataclass(frozen=True)
@@ -19,11 +26,41 @@ class ExpertSet:
     experts: Mapping[str, Weights]
     max_tokens: int
     """The longest answer, unless a request says otherwise."""
+    answering: Mapping[str, Answering] = field(default_factory=dict)
+    fallback: str | None = None
+    classifies: bool = False
 
     def require(self, expert: str) -> None:
         if expert not in (AUTO, BASE, *self.experts):
             known = ", ".join((AUTO, BASE, *self.experts))
             raise NotFoundError(f"No expert is named {expert!r:.120}. Choose from: {known}.")
 
+    def answering_of(self, expert: str | None) -> Answering:
+        return self.answering.get(expert or "", _PLAIN)
+
+    def via(self, route: Route) -> Via:
+        if route.expert is None:
+            return "fallback" if self.fallback else "base"
+        return "head" if self.classifies or self.answering_of(route.expert).head else "lora"
+
+    def needs_backbone(self, route: Route) -> bool:
+        return not (self.answering_of(route.expert).head if route.expert else self.fallback)
+
+    def direct(self, route: Route, row: Features) -> tuple[str, float]:
+        """The answer to one row that needs no backbone, and the evidence for it."""
+        if not (head := self.answering_of(route.expert).head):
+            return self.fallback or "", 0.0
+        (best,), (lead,) = head.predict(with_earlier_turn(row, np.array([route.leans])))
+        return head.answers[best], float(lead)
+
     def mix(self, route: Route) -> Mix:
-        return tuple((self.experts[name], share) for name, share in route.shares.items())
+        """A head cannot be blended, so its share goes to the other expert."""
+        shares = {n: share for n, share in route.shares.items() if not self.answering_of(n).head}
+        return tuple(
+            (self._with_choices(name), share if len(shares) == len(route.shares) else 1.0)
+            for name, share in shares.items()
+        )
+
+    def _with_choices(self, name: str) -> Weights:
+        choices = self.answering_of(name).choices
+        return replace(self.experts[name], choices=choices) if choices else self.experts[name]

@@ -33,6 +33,8 @@ class Generation:
     text: str = ""
     tokens: int = 0
     finish_reason: str | None = None
+    log_chance: float = 0.0
+    """Of its tokens together, by the model's own probabilities."""
     outputs: dict[str, Any] = field(default_factory=dict)
     """What the method has to say beside the text."""
 

@@ -20,6 +20,10 @@ class TokenSequence:
         sampling = generation.sampling
         room = prompter.limit - generation.row.length
         self._budget = min(sampling.max_tokens or max_tokens, room)
+        choices = [expert.choices for expert, _ in generation.mix]
+        is_closed = choices and all(choices)
+        self._allowed = prompter.token_tree(sum(choices, ())) if is_closed else {}
+        """The tokens that may come next, each with those after it. Empty allows any."""
         # Its own generator makes a seeded answer independent of the other rows in its batch.
         self._random = torch.Generator()
         if sampling.seed is None:
@@ -29,7 +33,15 @@ class TokenSequence:
 
     def extend(self, logits: Tensor, likeliest: int) -> None:
         generation = self.generation
-        token = self._draw(logits) if generation.sampling.temperature else likeliest
+        if allowed := list(self._allowed):
+            own = logits[allowed]
+            token = allowed[
+                self._draw(own) if generation.sampling.temperature else int(own.argmax())
+            ]
+            self._allowed = self._allowed[token]
+        else:
+            token = self._draw(logits) if generation.sampling.temperature else likeliest
+        generation.log_chance += float(logits[token] - logits.logsumexp(0))
         self.ids.append(token)
         generation.tokens = len(self.ids)
         ended = token in self._prompter.stop_ids and not generation.sampling.ignore_eos

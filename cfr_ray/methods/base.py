@@ -34,6 +34,8 @@ class TrainingData:
     """The views of some thousands of the rows, or of all if they are fewer."""
     previous: ExpertSet | None = None
     """The release that this training builds on. Only a sequential method is given it."""
+    validation: RowReader | None = None
+    """Held out of `rows`, for the training loop."""
 
 
 class Method(Protocol):

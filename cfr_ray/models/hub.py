@@ -6,45 +6,67 @@ from typing import Any
 
 import huggingface_hub
 
-from cfr_ray.config.settings import BackboneSettings
+from cfr_ray.config.settings import BackboneSettings, RouterSettings
 from cfr_ray.config.verbosity import is_verbose
 from cfr_ray.errors import SettingsError
+
+_EMBEDDER_FILES = ["*.json", "*.txt", "*.model", "model*.safetensors"]
 
 
 def pin(backbone: BackboneSettings) -> BackboneSettings:
     """Name the model so that it means the same on a later day, from another folder."""
-    if (folder := Path(backbone.model).expanduser()).is_dir():
-        return backbone.model_copy(update={"model": str(folder.resolve()), "revision": None})
+    model, revision = _pinned("backbone.model", backbone.model, backbone.revision)
+    return backbone.model_copy(update={"model": model, "revision": revision})
+
+
+def pin_embedders(router: RouterSettings) -> RouterSettings:
+    """The same, and fetch them now, since a later domain may be learned with no hub."""
+    pinned = router.embedders
+    for key in ("text_embedder", "image_embedder"):
+        if name := pinned[key]:
+            found = _pinned(f"router.{key}", name, pinned[f"{key}_revision"], _EMBEDDER_FILES)
+            pinned[key], pinned[f"{key}_revision"] = found
+    return router.model_copy(update=pinned)
+
+
+def _pinned(
+    setting: str, model: str, revision: str | None, fetch: list[str] | None = None
+) -> tuple[str, str | None]:
+    if (folder := Path(model).expanduser()).is_dir():
+        return str(folder.resolve()), None
     try:
-        config = huggingface_hub.hf_hub_download(
-            backbone.model, "config.json", revision=backbone.revision
-        )
+        config = huggingface_hub.hf_hub_download(model, "config.json", revision=revision)
+        snapshot = Path(config).parent  # The hub's cache keeps files under snapshots/<commit>/.
+        if fetch and not any(snapshot.glob("*.safetensors")):
+            with huggingface_hub.utils.disable_progress_bars():
+                huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=fetch)
     except (OSError, ValueError) as error:
         raise SettingsError(
-            f"backbone.model: {backbone.model} is neither a folder nor a model that the "
-            f"Hugging Face hub gives out ({_first_line(error)})."
+            f"{setting}: {model} is neither a folder nor a model that the Hugging Face hub gives "
+            f"out ({_first_line(error)})."
         ) from None
-    # The hub's cache keeps files under snapshots/<commit>/.
-    return backbone.model_copy(update={"revision": Path(config).parent.name})
+    return model, snapshot.name
 
 
 def pretrained(loader: Any, backbone: BackboneSettings, **options: Any) -> Any:
+    # A copy of the same backbone, for a machine with no hub or with the folder elsewhere.
+    model = os.environ.get("CFR_BACKBONE_FOLDER") or backbone.model
+    return load(loader, "backbone.model", model, backbone.revision, **options)
+
+
+def load(loader: Any, setting: str, model: str, revision: str | None, **options: Any) -> Any:
     """Call `loader.from_pretrained`, never running code from the model's repository."""
     import transformers  # It imports torch, which a process that only pins has no need of.
 
     if not is_verbose():
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-    # A copy of the same backbone, for a machine with no hub or with the folder elsewhere.
-    model = os.environ.get("CFR_BACKBONE_FOLDER") or backbone.model
     try:
         return loader.from_pretrained(
-            model, revision=backbone.revision or "main", trust_remote_code=False, **options
+            model, revision=revision or "main", trust_remote_code=False, **options
         )
     except (OSError, ValueError, ImportError) as error:
-        raise SettingsError(
-            f"backbone.model: cannot load {model} ({_first_line(error)})."
-        ) from error
+        raise SettingsError(f"{setting}: cannot load {model} ({_first_line(error)}).") from error
 
 
 def _first_line(error: Exception) -> str:

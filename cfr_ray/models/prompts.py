@@ -54,6 +54,7 @@ class Prompter:
             self.family.image_options(self.processor, settings) if self.sees else {}
         )
         self._ids_at = lru_cache(1024)(lambda size: self.blank_image(size).ids)
+        self.token_tree = lru_cache(256)(self._token_tree)
         self._marker = str(self.processor.image_token) if self.sees else None
         self._marker_id = self._marker and self.tokenizer.convert_tokens_to_ids(self._marker)
         self._reserve_literals()
@@ -142,6 +143,17 @@ class Prompter:
             )
         except jinja2.TemplateError as error:
             raise DataError(f"turns that the model's chat template refuses: {error}") from None
+
+    def _token_tree(self, answers: tuple[str, ...]) -> dict[int, Any]:
+        """These answers as training spells them, by their first token, then their second, …"""
+        tree: dict[int, Any] = {}
+        for answer in answers:
+            branch = tree
+            for token in self._exchange([Turn.of("user", ["?"])], Turn.of("assistant", [answer]))[
+                1
+            ]:
+                branch = branch.setdefault(token, {})
+        return tree
 
     def _adds_special_tokens(self, text: str) -> bool:
         """Follow `apply_chat_template`: a processor adds the start token if the text lacks it."""

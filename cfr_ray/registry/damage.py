@@ -44,6 +44,8 @@ def _parts(release: Release, everything: bool) -> Iterator[tuple[str, str, str]]
 
 def _files(domain: Domain, everything: bool) -> Iterator[tuple[str, str]]:
     yield domain.expert, f"the expert {domain.name}"
+    if domain.answering and domain.is_trained:
+        yield domain.answering, f"the expert {domain.name}"
     if everything:
         yield domain.moments, f"the moments of {domain.name}"
         for digest in (digest for t in domain.tests for digest in (t.features, t.answers)):

@@ -16,6 +16,9 @@ from cfr_ray.registry.manifest import MANIFEST_FILE, Manifest, Release
 def _folders(manifest: Manifest) -> dict[str, str]:
     """What answering needs, by folder. Moments and test records stay behind."""
     folders = {f"experts/{domain.name}": domain.expert for domain in manifest.domains}
+    folders |= {
+        f"answering/{d.name}": d.answering for d in manifest.domains if d.answering and d.is_trained
+    }
     return (
         folders
         | {"router": manifest.router}

@@ -15,13 +15,16 @@ from cfr_ray.data.sources import Source
 from cfr_ray.data.weights import Files, Weights
 from cfr_ray.errors import StorageError
 from cfr_ray.evaluation.record import Score
+from cfr_ray.heads.answering import Answering
 from cfr_ray.inference.expert_set import ExpertSet
 from cfr_ray.registry.artifacts import Artifacts
 from cfr_ray.routing.router import Router
 
-FORMAT = 1
+FORMAT = 2
 """Readers ignore keys that they do not know. So a change that they must understand, such as a new
-kind of artifact or a setting that alters answers, raises this for the releases that use it."""
+kind of artifact or a setting that alters answers, raises this for the releases that use it.
+
+Format 2 has embedders, heads, closed sets, a fallback and a reject rate for one domain."""
 MANIFEST_FILE = "manifest.json"
 _PER_CALL = ("data.", "generate.", "encode.", "serve.", "cluster.", "cache.")
 
@@ -78,6 +81,13 @@ class Domain(BaseModel, frozen=True):
     tests: tuple[StoredTest, ...] = ()
     score: Score | None = None
     description: str | None = None
+    answering: str | None = None
+    """Its head or closed set, and its calibration. With no LoRA, this is also its `expert`."""
+    by_head: bool = False
+
+    @property
+    def is_trained(self) -> bool:
+        return self.expert != self.answering
 
 
 class Stage(BaseModel, frozen=True):
@@ -90,7 +100,8 @@ class Stage(BaseModel, frozen=True):
 
 
 class Manifest(BaseModel, frozen=True):
-    format: int = FORMAT
+    format: int = 1
+    """As it was read. `dump` writes the lowest that holds the release."""
     change: str
     parent: int | None
     settings: Settings
@@ -114,16 +125,28 @@ class Manifest(BaseModel, frozen=True):
         return {
             *filter(None, (self.router, self.shared)),
             *(digest for domain in self.domains for digest in (domain.expert, domain.moments)),
+            *(domain.answering for domain in self.domains if domain.answering),
             *(digest for test in tests for digest in (test.features, test.answers)),
         }
 
     def dump(self) -> Files:
         fields = self.model_dump(mode="json")
+        fields["format"] = self._lowest_format()
         for key in ("settings", "defaults"):
             fields[key] = {name: to_store(name, section) for name, section in fields[key].items()}
         for test in (test for domain in fields["domains"] for test in domain["tests"]):
             test["data"] = to_store("data", test["data"])
         return {MANIFEST_FILE: json.dumps(fields, indent=1).encode()}
+
+    def _lowest_format(self) -> int:
+        router = self.settings.router
+        uses = (
+            router.text_embedder,
+            router.image_embedder,
+            router.fallback,
+            self.settings.reject_rates,
+        )
+        return 2 if any(uses) or any(domain.answering for domain in self.domains) else 1
 
     @classmethod
     def load(cls, files: Files) -> "Manifest":
@@ -169,10 +192,21 @@ class Release:
         manifest = self.manifest
         return ExpertSet(
             self.number,
-            Router.load(self.artifacts.read(manifest.router, "the router")),
+            self.router(),
             {domain.name: self.expert(domain) for domain in manifest.domains},
             manifest.settings.generate.max_tokens,
+            {domain.name: self.answering(domain) for domain in manifest.domains},
+            manifest.settings.router.fallback,
+            manifest.settings.spec.classifies,
         )
+
+    def router(self) -> Router:
+        return Router.load(self.artifacts.read(self.manifest.router, "the router"))
+
+    def answering(self, domain: Domain) -> Answering:
+        if domain.answering is None:
+            return Answering()
+        return Answering.load(self.artifacts.read(domain.answering, f"the expert {domain.name}"))
 
     def expert(self, domain: Domain) -> Weights:
         weights, shared = self.artifacts.weights, self.manifest.shared

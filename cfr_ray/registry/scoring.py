@@ -24,7 +24,9 @@ def outcomes(record: Record, expert_set: ExpertSet, routes: Sequence[Route]) -> 
     return [
         Outcome(
             route.expert,
-            record.answer(row, expert_set.mix(route), expert_set.max_tokens),
+            record.answer(row, expert_set.mix(route), expert_set.max_tokens)
+            if expert_set.needs_backbone(route)
+            else expert_set.direct(route, record.row(row))[0],
             record.references[row],
             record.kinds[row],
             route.nearest,

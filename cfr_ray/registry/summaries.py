@@ -18,7 +18,13 @@ def status_of(agent: str, release: Release, aliases: Mapping[str, int]) -> Statu
         method=manifest.settings.method,
         backbone=manifest.settings.backbone.model,
         domains=[
-            DomainStatus(name=d.name, rows=d.rows, expert_sha256=d.expert) for d in manifest.domains
+            DomainStatus(
+                name=d.name,
+                rows=d.rows,
+                expert_sha256=d.expert,
+                via="head" if d.by_head else "lora",
+            )
+            for d in manifest.domains
         ],
         router_sha256=manifest.router_sha256,
     )

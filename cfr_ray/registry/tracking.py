@@ -13,15 +13,21 @@ from cfr_ray.data.weights import Files
 from cfr_ray.evaluation.metrics import continual_metrics
 from cfr_ray.registry.manifest import Manifest
 from cfr_ray.registry.store import Registry, pages
+from cfr_ray.training.result import TrainingResult
 
 _EXPERT_TAG = "cfr.expert"
 
 
 def log_run(
-    registry: Registry, manifest: Manifest, losses: Sequence[float], skipped: Mapping[str, int]
+    registry: Registry,
+    manifest: Manifest,
+    training: TrainingResult | None,
+    skipped: Mapping[str, int],
 ) -> str:
     """Return the id of a finished run. The loss is plotted by step, and accuracy by stage."""
-    points = [("loss", loss, step) for step, loss in enumerate(losses, 1)]
+    training = training or TrainingResult({})
+    points = [("loss", loss, step) for step, loss in enumerate(training.losses, 1)]
+    points += [("validation_loss", loss, step) for step, loss in training.validation_losses.items()]
     for step, stage in enumerate(manifest.stages, 1):
         scored = {name: value for name, value in stage.accuracy.items() if value is not None}
         points += [(f"accuracy/{name}", value, step) for name, value in scored.items()]

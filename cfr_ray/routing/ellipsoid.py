@@ -28,6 +28,7 @@ class Ellipsoid:
     """For covariance I + U diag(v) Uᵀ, the inverse is I - A Aᵀ with A = U sqrt(v / (1 + v))."""
 
     centre: np.ndarray
+    """[width], or [centres, width] for several, of which the nearest counts."""
     axes: np.ndarray
     """A, [width, rank]."""
 
@@ -40,7 +41,26 @@ class Ellipsoid:
 
     def log_distance(self, rows: np.ndarray) -> np.ndarray:
         """log(1 + d²). The logarithm gives the heavy tails that real features have."""
-        offsets = rows - self.centre
-        squared = np.square(offsets).sum(1) - np.square(offsets @ self.axes).sum(1)
+        if self.centre.ndim == 1:
+            squared = self._squared(rows - self.centre)
+        else:
+            apart = self._squared(self.centre) - 2 * self._products(rows)
+            squared = self._squared(rows) + apart.min(1)
         distances: np.ndarray = np.log1p(squared.clip(0))
         return distances
+
+    def cosine_distance(self, rows: np.ndarray) -> np.ndarray:
+        """One less the cosine to the nearest centre, after whitening."""
+        lengths = np.sqrt(np.outer(self._squared(rows), self._squared(self.centre)).clip(1e-30))
+        distances: np.ndarray = 1 - (self._products(rows) / lengths).max(1)
+        return distances
+
+    def _squared(self, rows: np.ndarray) -> np.ndarray:
+        squared: np.ndarray = np.square(rows).sum(1) - np.square(rows @ self.axes).sum(1)
+        return squared
+
+    def _products(self, rows: np.ndarray) -> np.ndarray:
+        products: np.ndarray = (
+            rows @ self.centre.T - (rows @ self.axes) @ (self.centre @ self.axes).T
+        )
+        return products

@@ -1,77 +1,102 @@
 """How far a row lies from a domain, against how far the domain's own unseen rows lay.
 
 The limit uses the domain's own moments alone. So the quantiles taken when it was learned stay
-true, whatever is learned or forgotten later.
+true, whatever is learned or forgotten later. In the backbone's views the distance is
+Mahalanobis's. In an embedder's, it is the cosine distance to the nearest of the domain's centres.
 """
 
+from collections.abc import Callable
+from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from cfr_ray.routing.ellipsoid import Ellipsoid
 from cfr_ray.routing.kind import Arrays
-from cfr_ray.routing.moments import Moments, present, variance_floor
+from cfr_ray.routing.moments import Groups, Moments, variance_floor
 
 TAILS = np.array([0.5, 0.2, 0.1, 0.05, 0.02, 0.01, 0.005, 0.002, 0.001])
 """The shares of unseen rows that lie beyond each stored quantile."""
+FEWEST_SUBJECTS = 20
+UNRELATED = 0.7
+"""The cosine distance of rows that have nothing in common. It limits a domain with no quantiles."""
+_SAME, _REWORDED = 0.15, 0.25
+"""The least that a typical cosine distance and its limit can be, even if all rows are alike."""
 _FOLDS = 5
-_FEWEST_SUBJECTS = 20
-_SHRINKAGE = 0.3
+_SHRINKAGE, _COSINE_SHRINKAGE = 0.3, 2.0
 _CONTRAST = 0.9
 _COST_WEIGHT = 8
 _SHAPES = WeakKeyDictionary[Moments, tuple[Ellipsoid, float]]()
 """For a caller that solves many routers from the same moments."""
 
 
-def distance_quantiles(moments: Moments, rows: np.ndarray, subjects: np.ndarray) -> np.ndarray:
+def distance_quantiles(
+    moments: Moments,
+    rows: np.ndarray,
+    subjects: np.ndarray,
+    regroup: Callable[[np.ndarray], Groups] | None = None,
+) -> np.ndarray:
     """Cross-validate on some of the rows behind `moments`. Empty if they are too few to tell.
 
     `subjects` hashes each row's image or prompt. Rows of one subject are left out together.
+    `regroup` gives the groups of the rows that a mask keeps.
     """
-    has_view = present(rows)
-    rows = rows[has_view]
-    distinct, subject = np.unique(subjects[has_view], return_inverse=True)
-    if len(distinct) < _FEWEST_SUBJECTS:
+    distinct, subject = np.unique(subjects, return_inverse=True)
+    if len(distinct) < FEWEST_SUBJECTS:
         return np.empty(0)
     parts = []
-    for fold in (rows[subject % _FOLDS == number] for number in range(_FOLDS)):
-        shape, scale = _own_shape(moments - Moments.of(fold))
-        parts.append(shape.log_distance(fold * scale))
-    distances = np.concatenate(parts)
-    quantiles = np.quantile(distances, 1 - TAILS)
+    for held in (subject % _FOLDS == number for number in range(_FOLDS)):
+        rest = replace(moments - Moments.of(rows[held]), groups=regroup(~held) if regroup else None)
+        parts.append(_distance(*_own_shape(rest), rows[held]))
+    quantiles = np.quantile(np.concatenate(parts), 1 - TAILS)
     # Beyond the furthest row seen, take the tail to be exponential.
     decay = (quantiles[2] - quantiles[0]) / np.log(TAILS[0] / TAILS[2])
     unseen: np.ndarray = decay * np.log(1 / ((len(distinct) + 1) * TAILS)).clip(0)
-    return np.asarray(quantiles + unseen)
+    return np.asarray(quantiles + unseen * (not regroup))
 
 
 def solve_familiarity(moments: Moments, reject_rate: float) -> Arrays:
-    """One domain's part of what `familiarities` reads."""
+    """One domain's part of what `distances` and `familiarities` read."""
     shape, scale = _own_shape(moments)
     typical, limit = np.log1p(len(shape.centre)), np.inf
+    if moments.groups:
+        typical, limit = _REWORDED, UNRELATED
     if len(moments.quantiles):
         typical = moments.quantiles[0]
-        if reject_rate:
-            limit = np.interp(-np.log(reject_rate), -np.log(TAILS), moments.quantiles) + 1e-3
-    return {
+        tail = -np.log(reject_rate or 1)
+        limit = np.interp(tail, -np.log(TAILS), moments.quantiles) + 1e-3
+    arrays = {
         "own_centres": shape.centre,
         "own_axes": shape.axes.astype(np.float32),
         "scales": np.array(scale),
         "typical": np.array(typical),
-        "limits": np.array(limit),
+        "limits": np.array(limit if reject_rate else np.inf),
     }
+    if moments.groups:
+        arrays["typical"] = np.array(max(typical, _SAME))
+        arrays["limits"] = np.array(max(limit, _REWORDED) if reject_rate else np.inf)
+        # A domain with too few rows to know its spread competes only for rows that are like them.
+        arrays["reach"] = np.array(np.inf if len(moments.quantiles) else UNRELATED)
+    return arrays
 
 
-def familiarities(arrays: Arrays, rows: np.ndarray, costs: np.ndarray | None = None) -> np.ndarray:
+def distances(arrays: Arrays, rows: np.ndarray) -> np.ndarray:
+    """[rows, domains]."""
+    shapes = map(Ellipsoid, arrays["own_centres"], arrays["own_axes"])
+    pairs = zip(shapes, arrays["scales"], strict=True)
+    return np.stack([_distance(shape, scale, rows) for shape, scale in pairs], 1)
+
+
+def familiarities(
+    arrays: Arrays, _: np.ndarray, distances: np.ndarray, costs: np.ndarray | None = None
+) -> np.ndarray:
     """[rows, domains]. Negative means beyond that domain's limit.
 
-    Within the limit, a row is the more familiar the better this domain fits it than domains do on
-    average. That cancels what makes a row odd everywhere, such as a rare word.
+    Within the limit of a Mahalanobis distance, a row is the more familiar the better this domain
+    fits it than domains do on average. That cancels what makes a row odd everywhere.
     """
-    shapes = zip(
-        map(Ellipsoid, arrays["own_centres"], arrays["own_axes"]), arrays["scales"], strict=True
-    )
-    distances = np.stack([shape.log_distance(rows * scale) for shape, scale in shapes], 1)
+    if "reach" in arrays:
+        return np.asarray(arrays["limits"].clip(max=2) - distances)
     excess = distances - arrays["typical"]
     contrast = _CONTRAST * excess.mean(1, keepdims=True) - excess
     if costs is not None:  # A router's costs share one scale, so they compare best.
@@ -80,11 +105,18 @@ def familiarities(arrays: Arrays, rows: np.ndarray, costs: np.ndarray | None = N
     return np.where(margin < 0, margin, np.logaddexp(0, contrast))
 
 
+def _distance(shape: Ellipsoid, scale: float, rows: np.ndarray) -> np.ndarray:
+    return (
+        shape.cosine_distance(rows) if shape.centre.ndim == 2 else shape.log_distance(rows * scale)
+    )
+
+
 def _own_shape(moments: Moments) -> tuple[Ellipsoid, float]:
     """The domain's ellipsoid, and the factor that brings a row into its units."""
     if moments not in _SHAPES:
-        covariance = moments.covariance
-        floor = variance_floor(covariance, moments.mean, _SHRINKAGE)
-        shape, _ = Ellipsoid.of(moments.mean / np.sqrt(floor), covariance / floor)
+        covariance = moments.within
+        share = _COSINE_SHRINKAGE if moments.groups else _SHRINKAGE
+        floor = variance_floor(covariance, moments.mean, share)
+        shape, _ = Ellipsoid.of(moments.centres / np.sqrt(floor), covariance / floor)
         _SHAPES[moments] = shape, floor**-0.5
     return _SHAPES[moments]

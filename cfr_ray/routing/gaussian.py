@@ -1,7 +1,8 @@
 """A Gaussian per domain: the default router, and LEAR's expert selection.
 
 Each domain's covariance is the pooled one plus a share of its own. Features are whitened by the
-pooled covariance once, so a domain adds only a centre and a few axes to the router.
+pooled covariance once, so a domain adds only a centre and a few axes to the router. In an
+embedder's view it has a centre for each of its groups, and the nearest counts.
 """
 
 import hashlib
@@ -12,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from cfr_ray.routing.ellipsoid import Ellipsoid, leading_axes
-from cfr_ray.routing.kind import VIEWS, Arrays, Domains, RouterKind, Scoring, in_view
+from cfr_ray.routing.kind import VIEWS, Arrays, Domains, RouterKind, Scoring, in_view, stacked
 from cfr_ray.routing.moments import Features, Moments, variance_floor
 
 MAX_WIDTH = 1024
@@ -28,6 +29,8 @@ it to a domain with other images.
 
 
 class Gaussian(RouterKind):
+    reads_prompt = False
+
     def solve(self, domains: Domains) -> Arrays:
         """It reads the domains twice. Each counts alike, whatever its size."""
         whitenings = self._whitenings(domains)
@@ -43,7 +46,7 @@ class Gaussian(RouterKind):
             for key, column in zip(
                 ("centres", "axes", "biases"), zip(*shapes[view], strict=True), strict=True
             ):
-                arrays[f"{view}.{key}"] = np.stack(column)
+                arrays[f"{view}.{key}"] = stacked(column)
         return arrays
 
     def score(self, arrays: Arrays, features: Features, domains: int) -> Scoring:
@@ -62,7 +65,7 @@ class Gaussian(RouterKind):
         means: dict[str, list[np.ndarray]] = {}
         for moments in domains:
             for view in moments.keys() & VIEWS:
-                totals[view] = totals.get(view, 0.0) + moments[view].covariance
+                totals[view] = totals.get(view, 0.0) + moments[view].within
                 means.setdefault(view, []).append(moments[view].mean)
         whitenings = {}
         for view, total in totals.items():
@@ -75,11 +78,13 @@ class Gaussian(RouterKind):
 
     def _shape(self, moments: Moments, whitening: np.ndarray) -> tuple[np.ndarray, ...]:
         """A domain's centre, axes and bias."""
-        own = whitening.T @ moments.covariance @ whitening
+        own = whitening.T @ moments.within @ whitening
         excess = self.settings.own_share * own
-        shape, log_determinant = Ellipsoid.of(moments.mean @ whitening, excess)
+        shape, log_determinant = Ellipsoid.of(moments.centres @ whitening, excess)
         # Few rows show little of a domain's spread, so its new rows seem further off than they are.
         allowance = self.settings.small_domain_bonus / max(moments.count, _FEWEST_ROWS)
+        if moments.groups:  # It also has fewer centres. One that is tiny gets no help.
+            allowance *= 2 if len(moments.quantiles) else 0
         bias = np.array(log_determinant / len(own) - allowance)
         return shape.centre, shape.axes.astype(np.float32), bias
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -57,6 +57,14 @@ class RouterKind(ABC):
     def __init__(self, settings: RouterSettings) -> None:
         self.settings = settings
 
+    @property
+    def reads_prompt(self) -> bool:
+        """Whether it may read the `prompt` view, for which the backbone must see the whole row.
+
+        If not, it is given the last turn, and a system prompt can narrow its choice.
+        """
+        return True
+
     def required_view(self) -> str | None:
         """A view that every domain must have. `learn` checks this before it trains."""
         return None
@@ -95,3 +103,11 @@ def in_view(
             own, features[view][rows].astype(np.float64), *(each[cells] for each in others)
         )
     return values
+
+
+def stacked(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """One for each domain. A domain with fewer centres than another repeats its last."""
+    if parts[0].ndim != 2:
+        return np.stack(parts)
+    most = max(map(len, parts))
+    return np.stack([np.pad(part, ((0, most - len(part)), (0, 0)), "edge") for part in parts])

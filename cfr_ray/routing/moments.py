@@ -10,6 +10,8 @@ Features = dict[str, np.ndarray]
 """Per view, [rows, width]. A row that lacks the view, such as `image` for text, holds NaN."""
 
 MOMENTS_FILE = "moments.safetensors"
+FEWEST_ROWS_A_SUM = 5
+"""A sum over fewer would all but store a row's own feature."""
 
 
 def stack(rows: Sequence[Mapping[str, np.ndarray]]) -> Features:
@@ -24,6 +26,18 @@ def present(features: np.ndarray) -> np.ndarray:
 
 
 @dataclass(frozen=True, eq=False)
+class Groups:
+    """Parts of a domain, such as the rows of each answer."""
+
+    counts: np.ndarray
+    centres: np.ndarray
+
+    def __add__(self, other: "Groups") -> "Groups":
+        counts = np.concatenate([self.counts, other.counts])
+        return Groups(counts, np.concatenate([self.centres, other.centres]))
+
+
+@dataclass(frozen=True, eq=False)
 class Moments:
     count: int
     total: np.ndarray
@@ -32,6 +46,8 @@ class Moments:
     """Σhᵀh, [width, width], in float64."""
     quantiles: np.ndarray = field(default_factory=lambda: np.empty(0))
     """Of the distances at which unseen rows lie. See `familiarity`."""
+    groups: Groups | None = None
+    """Only an embedder's view has them."""
 
     @classmethod
     def of(cls, features: np.ndarray) -> "Moments":
@@ -52,10 +68,26 @@ class Moments:
     def covariance(self) -> np.ndarray:
         return self.gram / self.count - np.outer(self.mean, self.mean)
 
+    @property
+    def centres(self) -> np.ndarray:
+        """[groups, width], or the mean where there are no groups."""
+        return self.groups.centres if self.groups else self.mean
+
+    @property
+    def within(self) -> np.ndarray:
+        """The covariance of the rows around their centres."""
+        if not self.groups:
+            return self.covariance
+        offsets = self.groups.centres - self.mean
+        within: np.ndarray = (
+            self.covariance - (offsets.T * self.groups.counts / self.count) @ offsets
+        )
+        return within
+
 
 def variance_floor(covariance: np.ndarray, mean: np.ndarray, share: float) -> float:
     """A share of the mean variance, and above zero even if all rows are the same."""
-    return float(share * np.trace(covariance) + 1e-5 * mean @ mean + 1e-30) / len(mean)
+    return float(share * max(0, np.trace(covariance)) + 1e-5 * mean @ mean + 1e-30) / len(mean)
 
 
 DomainMoments = dict[str, Moments]
@@ -78,6 +110,9 @@ def dump_moments(domain: DomainMoments) -> dict[str, bytes]:
         arrays[f"{view}.total"] = moments.total
         arrays[f"{view}.quantiles"] = moments.quantiles
         arrays[f"{view}.gram"] = moments.gram[_upper(len(moments.total))]  # It is symmetric.
+        if moments.groups:
+            arrays[f"{view}.group_counts"] = moments.groups.counts
+            arrays[f"{view}.group_centres"] = moments.groups.centres
     return {MOMENTS_FILE: safetensors.numpy.save(arrays)}
 
 
@@ -113,7 +148,9 @@ class PackedMoments(Mapping[str, Moments]):
         )
         gram, upper = np.empty((len(total), len(total))), _upper(len(total))
         gram[upper] = gram.T[upper] = packed
-        return Moments(int(count[0]), total, gram, quantiles)
+        counts = self._arrays.get(f"{view}.group_counts")
+        groups = None if counts is None else Groups(counts, self._arrays[f"{view}.group_centres"])
+        return Moments(int(count[0]), total, gram, quantiles, groups)
 
 
 def _upper(width: int) -> np.ndarray:

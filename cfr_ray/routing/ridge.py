@@ -11,6 +11,10 @@ from cfr_ray.routing.moments import Features, Moments
 class Ridge(RouterKind):
     uses_gpu = solves_quickly = True
 
+    @property
+    def reads_prompt(self) -> bool:
+        return self.settings.view == "prompt"
+
     def required_view(self) -> str:
         return self.settings.view
 

@@ -13,10 +13,12 @@ from threadpoolctl import threadpool_limits
 
 from cfr_ray.config.plugins import ROUTERS
 from cfr_ray.config.settings import STORED, RouterSettings
-from cfr_ray.config.stored import known_section
+from cfr_ray.config.stored import known_section, to_store
 from cfr_ray.errors import SettingsError
-from cfr_ray.routing.familiarity import familiarities, solve_familiarity
-from cfr_ray.routing.kind import VIEWS, Arrays, Domains, RouterKind, Scoring, in_view, row_count
+from cfr_ray.routing.familiarity import solve_familiarity
+from cfr_ray.routing.instructions import instruction_of, selected
+from cfr_ray.routing.judgement import Judge
+from cfr_ray.routing.kind import VIEWS, Arrays, Domains, RouterKind, row_count, stacked
 from cfr_ray.routing.moments import Features, Moments
 
 MomentsReader = Callable[[], Mapping[str, Moments]]
@@ -41,6 +43,15 @@ class Route:
     """The experts that answer, the largest share first. Empty for the plain backbone."""
     scores: dict[str, float]
     familiarity: float
+    leans: bool = False
+    """Whether it was routed by the turn that its last one leans on."""
+
+    @property
+    def certainty(self) -> float:
+        """The chance that its expert is the right one, if the scores say."""
+        scores = self.scores.values()
+        are_chances = min(scores, default=-1) >= 0 and abs(sum(scores) - 1) < 1e-6
+        return max(scores) if are_chances else 1.0
 
     @property
     def expert(self) -> str | None:
@@ -66,6 +77,7 @@ class Router:
         domains: Mapping[str, MomentsReader],
         settings: RouterSettings,
         *,
+        reject_rates: Mapping[str, float] = {},
         gpu: bool = False,
         order: Sequence[str] | None = None,
         memo: dict[Any, Any] | None = None,
@@ -76,16 +88,18 @@ class Router:
         """
         names = tuple(order or sorted(domains))
         familiar: dict[str, dict[str, Arrays]] = {}
+        instructions: dict[str, np.ndarray] = {}
 
         def read(name: str) -> Mapping[str, Moments]:
             """The first reading of a domain also solves its familiarity."""
             moments = domains[name]()
             if name not in familiar:
                 require_view(settings, name, moments.keys())
-                familiar[name] = {
-                    view: solve_familiarity(moments[view], settings.reject_rate)
-                    for view in moments.keys() & VIEWS
-                }
+                rate = reject_rates.get(name, settings.reject_rate)
+                views = moments.keys() & VIEWS
+                familiar[name] = {view: solve_familiarity(moments[view], rate) for view in views}
+                if (instruction := instruction_of(moments)) is not None:
+                    instructions[name] = instruction
             return moments
 
         with threadpool_limits(1):
@@ -94,22 +108,38 @@ class Router:
             for name in set(names) - familiar.keys():
                 read(name)
         arrays |= _stacked([familiar[name] for name in names])
+        if instructions:
+            none = np.zeros_like(next(iter(instructions.values())))
+            arrays["system.axes"] = np.stack([instructions.get(name, none) for name in names])
         return cls(names, settings, {k: np.ascontiguousarray(v) for k, v in arrays.items()})
 
     def route(self, features: Features) -> list[Route]:
         if not self.names:
             return [Route({}, {}, 0.0) for _ in range(row_count(features))]
-        scoring = self._score(features)
-        text, image = (self._familiarity(view, features, scoring) for view in VIEWS)
-        # Where both the row and the domain have images, they alone decide what is familiar.
-        familiar = np.nan_to_num(np.where(np.isnan(image), text, image))
-        ranked = np.argsort(-scoring.scores, 1, kind="stable")[:, :2]
-        rows = zip(scoring.scores.tolist(), ranked.tolist(), familiar.tolist(), strict=True)
-        return [self._choose(*row) for row in rows]
+        judged, leans = self._judge.conversations(features)
+        ranked = np.argsort(-judged.scores, 1, kind="stable")[:, :2]
+        columns = (each.tolist() for each in (judged.scores, ranked, judged.familiarity, leans))
+        return [self._choose(*row) for row in zip(*columns, strict=True)]
+
+    def overlaps(self, features: Features) -> dict[str, float]:
+        """For each domain, the share of these rows that could be typical rows of its own."""
+        typical = self._judge.conversations(features)[0].typical
+        return dict(zip(self.names, typical.mean(0).tolist(), strict=True))
+
+    def selected_by_system(self, features: Features) -> set[str]:
+        """The domains whose system prompt most of these rows have."""
+        if "system.axes" not in self.arrays:
+            return set()
+        shares = selected(self.arrays["system.axes"], features["system"]).mean(0)
+        return {name for name, share in zip(self.names, shares, strict=True) if share > 0.5}
+
+    @property
+    def reads_prompt(self) -> bool:
+        return kind_of(self.settings).reads_prompt
 
     def costs(self, features: Features) -> np.ndarray:
         """[rows, domains]. Lower is nearer."""
-        scoring = self._score(features)
+        scoring = self._judge.kind.score(self._judge.arrays, features, len(self.names))
         return -scoring.scores if scoring.costs is None else scoring.costs
 
     @property
@@ -120,7 +150,10 @@ class Router:
         return digest.hexdigest()
 
     def dump(self) -> dict[str, bytes]:
-        described = {"names": self.names, "settings": self.settings.model_dump()}
+        described = {
+            "names": self.names,
+            "settings": to_store("router", self.settings.model_dump()),
+        }
         return {
             "router.json": json.dumps(described, indent=1).encode(),
             "router.safetensors": safetensors.numpy.save(self.arrays),
@@ -138,18 +171,16 @@ class Router:
         return Router, (self.names, self.settings, self.arrays)  # Without the float64 copies.
 
     @cached_property
-    def _in_float64(self) -> Arrays:
-        """NumPy would convert them again for each product."""
-        return {k: a.astype(float) if a.dtype == np.float32 else a for k, a in self.arrays.items()}
+    def _judge(self) -> Judge:
+        """With the arrays in float64, to which NumPy would convert them again for each product."""
+        arrays = {
+            k: a.astype(float) if a.dtype == np.float32 else a for k, a in self.arrays.items()
+        }
+        return Judge(kind_of(self.settings), arrays, len(self.names))
 
-    def _score(self, features: Features) -> Scoring:
-        return kind_of(self.settings).score(self._in_float64, features, len(self.names))
-
-    def _familiarity(self, view: str, features: Features, scoring: Scoring) -> np.ndarray:
-        costs = [scoring.view_costs[view]] if view in scoring.view_costs else []
-        return in_view(familiarities, view, self._in_float64, features, len(self.names), *costs)
-
-    def _choose(self, scores: list[float], ranked: list[int], familiar: list[float]) -> Route:
+    def _choose(
+        self, scores: list[float], ranked: list[int], familiar: list[float], leans: bool
+    ) -> Route:
         best, *others = ranked
         shares = {self.names[best]: 1.0}
         if close := [i for i in others if 0 < scores[i] > scores[best] - self.settings.blend]:
@@ -157,7 +188,7 @@ class Router:
             parts = zip([best, *close], (pair / pair.sum()).round(2).tolist(), strict=True)
             shares = {self.names[i]: share for i, share in parts if share}
         named = dict(zip(self.names, scores, strict=True))
-        return Route(shares if familiar[best] >= 0 else {}, named, familiar[best])
+        return Route(shares if familiar[best] >= 0 else {}, named, familiar[best], leans)
 
 
 def _stacked(domains: Sequence[Mapping[str, Arrays]]) -> Iterator[tuple[str, np.ndarray]]:
@@ -166,4 +197,4 @@ def _stacked(domains: Sequence[Mapping[str, Arrays]]) -> Iterator[tuple[str, np.
         if having := [each[view] for each in domains if view in each]:
             yield f"{view}.domains", np.array([view in each for each in domains])
             for key in having[0]:
-                yield f"{view}.{key}", np.stack([each[key] for each in having])
+                yield f"{view}.{key}", stacked([each[key] for each in having])

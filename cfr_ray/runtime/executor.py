@@ -38,7 +38,7 @@ class TrainingPlan:
         from cfr_ray.training.loop import TrainingLoop
 
         settings, data, device = self.settings, self.data, model.device
-        loop = TrainingLoop(data.rows, settings.train, self.folder, device, report)
+        loop = TrainingLoop(data.rows, settings.train, self.folder, device, report, data.validation)
         loop.run(lambda dtype: model.method.trainable(settings, data, device, dtype))
 
 

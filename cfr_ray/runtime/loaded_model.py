@@ -1,4 +1,4 @@
-"""A process's tokeniser and backbone, each loaded on first use and then kept."""
+"""A process's tokeniser, embedders and backbone, each loaded on first use and then kept."""
 
 import gc
 from functools import cached_property
@@ -11,12 +11,15 @@ from cfr_ray.methods.base import Method, load_method
 if TYPE_CHECKING:
     import torch
 
+    from cfr_ray.models.embedders import Embedders
+
 # Changing one of these needs no new load.
 _NOT_OF_THE_MODEL: dict[str, Any] = {
     **dict.fromkeys(
         ["train", "data", "router", "review", "serve", "cluster", "cache", "domains"], True
     ),
     "generate": {"max_tokens"},
+    "expert": {"kind", "closed"},
 }
 
 
@@ -40,17 +43,25 @@ class LoadedModel:
 
     @cached_property
     def engine(self) -> Engine:
-        return Engine(self.method.runner(self.device), self._settings.generate)
+        generate = self._settings.generate
+        return Engine(lambda: self.method.runner(self.device), generate, self.embedders)
+
+    @cached_property
+    def embedders(self) -> "Embedders":
+        from cfr_ray.models.embedders import Embedders
+
+        return Embedders(self._settings.router, self.device)
 
     def free_gpu(self) -> None:
         """Give the GPU's memory back. On a CPU, the weights stay."""
         if self.device.type == "cuda":
             import torch
 
-            vars(self).pop("engine", None)
+            for name in ("engine", "embedders"):
+                vars(self).pop(name, None)
             gc.collect()
             torch.cuda.empty_cache()
 
 
 def _key(settings: Settings) -> dict[str, Any]:
-    return settings.model_dump(exclude=_NOT_OF_THE_MODEL)
+    return settings.model_dump(exclude=_NOT_OF_THE_MODEL) | settings.router.embedders

@@ -69,8 +69,8 @@ class Follower:
 
     def _load(self, release: Release) -> ExpertSet:
         new = release.manifest.settings
-        if (new.method, new.backbone) != (self.settings.method, self.settings.backbone):
-            raise CfrError("It has another backbone. Restart the server.")
+        if new.models != self.settings.models:
+            raise CfrError("It has another backbone or embedder. Restart the server.")
         expert_set = release.expert_set()
         experts = {name: self._local(expert) for name, expert in expert_set.experts.items()}
         return replace(expert_set, experts=experts)

@@ -1,5 +1,7 @@
 """Request bodies in OpenAI's shape, checked and turned into questions for a replica."""
 
+import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -7,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, Validation
 
 from cfr_ray.data.images import Picture
 from cfr_ray.data.sample import Part, Sample, conversation
-from cfr_ray.errors import DataError
+from cfr_ray.errors import DataError, InputError
 from cfr_ray.inference.expert_set import AUTO
 from cfr_ray.inference.runner import Sampling
 
@@ -188,7 +190,18 @@ def parse(kind: type[Body], data: bytes) -> Body:
     return body
 
 
-def _sample(messages: list[_Message]) -> Sample:
+def sample_of(messages: object, open_image: Callable[[str], Picture]) -> Sample:
+    """For a Python caller, whose images may also be paths."""
+    try:
+        body = parse(ChatBody, json.dumps({"messages": messages}).encode())
+        return _sample(body.messages, open_image)
+    except ApiError as error:
+        raise InputError(error.message) from None
+    except TypeError as error:
+        raise InputError(f"messages: {error}. Give an image as a path or a data: URI.") from None
+
+
+def _sample(messages: list[_Message], open_image: Callable[[str], Picture] | None = None) -> Sample:
     pictures: list[Picture] = []
     turns: list[tuple[str, list[Part]]] = []
     try:
@@ -196,7 +209,7 @@ def _sample(messages: list[_Message]) -> Sample:
             parts: list[Part] = []
             for part in [message.content] if isinstance(message.content, str) else message.content:
                 if isinstance(part, _ImagePart):
-                    pictures.append(_picture(part, f"image {len(pictures) + 1}"))
+                    pictures.append(_picture(part, f"image {len(pictures) + 1}", open_image))
                     parts.append(None)
                 else:
                     parts.append(part if isinstance(part, str) else part.text)
@@ -206,8 +219,10 @@ def _sample(messages: list[_Message]) -> Sample:
         raise ApiError(400, error.code, f"{error}.", "messages") from None
 
 
-def _picture(part: _ImagePart, name: str) -> Picture:
+def _picture(part: _ImagePart, name: str, open_image: Callable[[str], Picture] | None) -> Picture:
     url = part.image_url if isinstance(part.image_url, str) else part.image_url.url
     if url[:5].lower() != "data:":
+        if open_image:
+            return open_image(url)
         raise DataError(f"{name} must be a data: URI. The server opens no URL or path")
     return Picture.from_data_uri(url, name)

@@ -11,7 +11,8 @@ from collections.abc import AsyncIterator
 from concurrent.futures import Future
 
 from cfr_ray.errors import InputError, NotFoundError
-from cfr_ray.inference.engine import Engine, Request
+from cfr_ray.inference.engine import Engine
+from cfr_ray.inference.request import Request
 from cfr_ray.methods.base import load_method
 from cfr_ray.registry.home import Home
 from cfr_ray.registry.manifest import Release
@@ -109,8 +110,16 @@ class Replica:
     def _run(self, workers: Workers, loaded: Future[Engine]) -> None:
         """This thread also loads the model. If two threads used torch, OpenMP would start more
         threads than there are cores, and then put them to sleep between operations."""
+        from cfr_ray.models.embedders import Embedders
+
         try:
-            engine = Engine(self._method.runner(workers.take_device()), self._settings.generate)
+            device = workers.take_device()
+            runner, embedders = (
+                self._method.runner(device),
+                Embedders(self._settings.router, device),
+            )
+            embedders.load()
+            engine = Engine(lambda: runner, self._settings.generate, embedders)
         except BaseException as error:
             loaded.set_exception(error)
             return

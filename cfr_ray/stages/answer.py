@@ -11,8 +11,8 @@ from cfr_ray.data.location import Location
 from cfr_ray.data.rows import Rows
 from cfr_ray.data.sample import Sample
 from cfr_ray.evaluation.record import Record, StoredAnswer, answerer
-from cfr_ray.inference.engine import Request
 from cfr_ray.inference.expert_set import ExpertSet
+from cfr_ray.inference.request import Request
 from cfr_ray.registry.manifest import Release, StoredTest
 from cfr_ray.registry.scoring import read_record
 from cfr_ray.routing.router import Route
@@ -57,9 +57,18 @@ class TestSet:
 
     def want(self, expert_set: ExpertSet, routes: Sequence[Route]) -> None:
         for row, route in enumerate(routes):
+            if not expert_set.needs_backbone(route):
+                continue
             mix = expert_set.mix(route)
             if self.record.answer(row, mix, expert_set.max_tokens) is None:
                 self.lacking.setdefault(row, {})[answerer(mix)] = route
+
+    def give_up(self) -> None:
+        """Count the rows that lack an answer as wrong."""
+        lacking, self.lacking = self.lacking, {}
+        self._add(
+            [(row, key, StoredAnswer("", 0, False)) for row in lacking for key in lacking[row]]
+        )
 
     def receive(self, answers: Answers) -> None:
         self._add(answers)

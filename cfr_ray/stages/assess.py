@@ -35,6 +35,8 @@ def assess(
             test.want(expert_set, routes[test])
             # Its own expert answers each row too, so that a better router needs no test file.
             test.want(expert_set, [replace(r, shares={domain.name: 1.0}) for r in routes[test]])
+            if not domain.is_trained:  # Loading the backbone would cost more than all the rest.
+                test.give_up()
     if generate:
         answer_lacking(context, draft.manifest.settings, expert_set, list(routes))
 

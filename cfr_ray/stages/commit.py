@@ -1,6 +1,6 @@
 """Committing: solve, assess, review and release. The caller holds the agent's lock."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from cfr_ray.config.settings import Settings
@@ -15,6 +15,7 @@ from cfr_ray.runtime.executor import Context
 from cfr_ray.stages.assess import assess
 from cfr_ray.stages.encoded_rows import EncodedRows
 from cfr_ray.stages.reduce import solve_router
+from cfr_ray.training.result import TrainingResult
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Change:
     aliases: tuple[str, ...] | None = None
     """Move these, whatever the review says."""
     encoded_tests: Mapping[str, EncodedRows] = field(default_factory=dict)
-    losses: Sequence[float] = ()
+    training: TrainingResult | None = None
     skipped_rows: Mapping[str, int] = field(default_factory=dict)
 
 
@@ -54,7 +55,7 @@ def commit(context: Context, registry: Registry, change: Change) -> tuple[Releas
         verdict = Verdict(CHAMPION in change.aliases, "a purge does not wait for a review")
     elif damage := find_damage(draft):
         verdict = Verdict(False, " ".join(damage).removesuffix("."))
-    run_id = log_run(registry, manifest, change.losses, change.skipped_rows)
+    run_id = log_run(registry, manifest, change.training, change.skipped_rows)
     # The agent's lock does not stop a rollback from another machine, or MLflow's own pages. And
     # an alias has no compare-and-swap, so look again as late as can be.
     if registry.aliases() != aliases:
@@ -79,7 +80,7 @@ def _assessed(context: Context, registry: Registry, change: Change) -> Release:
         moments = {
             d.name: artifacts.weights(d.moments, f"the moments of {d.name}") for d in change.domains
         }
-        router = solve_router(context.executor, moments, change.settings.router)
+        router = solve_router(context.executor, moments, change.settings)
     manifest = Manifest(
         change=change.title,
         parent=change.base.number if change.base else None,

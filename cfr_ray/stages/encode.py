@@ -6,10 +6,12 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from cfr_ray.config.settings import Settings
+from cfr_ray.data.encoded import Encoded
 from cfr_ray.data.location import Location
 from cfr_ray.data.rows import Rows
 from cfr_ray.data.sample import Sample
@@ -26,33 +28,41 @@ _SHARE_OF_FREE_SPACE = 0.7
 _GB = 1e9
 
 
+class Split(NamedTuple):
+    rows: Rows
+    training: bool
+    backbone: bool = True
+    """Without it, the rows get only their embedders' views."""
+
+
 def encode(
     context: Context,
     settings: Settings,
     title: str,
-    splits: Sequence[tuple[Rows, bool]],
+    splits: Sequence[Split],
     *,
     verify: bool = False,
 ) -> list[EncodedSplit]:
-    """Put every row through the frozen backbone, and every image through it once.
+    """Put every row through the embedders and the frozen backbone, and every image once.
 
-    Each split is its rows, and whether they train. `verify` first checks that the method computes
-    what the model itself does.
+    `verify` first checks that the method computes what the model itself does.
     """
-    image_bytes, room = _space(context, settings, sum(rows.distinct_images for rows, _ in splits))
+    images = sum(split.rows.distinct_images for split in splits if split.backbone)
+    image_bytes, room = _space(context, settings, images)
     work: list[tuple[Shard, _EncodeShard]] = []
     encoded, targets = [], []
-    for rows, training in splits:
+    for rows, training, backbone in splits:
         folder, shards = context.scratch / os.urandom(8).hex(), rows.shards()
         index = np.zeros(len(rows), ENTRY)
         encoded.append(EncodedSplit(EncodedRows(folder, index), [s.positions for s in shards]))
         for number, shard in enumerate(shards):
-            size = image_bytes * shard.images
+            size = image_bytes * shard.images * backbone
             room -= size if (fits := size <= room) else 0
-            work.append((shard, _EncodeShard(folder, number, training, verify and not work, fits)))
+            work.append((shard, _EncodeShard(folder, number, training, backbone, verify, fits)))
+            verify &= not backbone
             targets.append((index, shard.positions))
-    local = any(rows.local for rows, _ in splits)
-    with context.progress.stage(title, sum(len(rows) for rows, _ in splits)) as advance:
+    local = any(split.rows.local for split in splits)
+    with context.progress.stage(title, sum(len(split.rows) for split in splits)) as advance:
         for unit, entries in feed(context, settings, work, local=local):
             index, positions = targets[unit]
             index[positions] = entries
@@ -65,18 +75,21 @@ class _EncodeShard:
     folder: Location
     shard: int
     training: bool
+    backbone: bool
     verify: bool
     fits: bool
     """Whether the cache has room for its encodings."""
 
     def __call__(self, model: LoadedModel, samples: list[Sample]) -> np.ndarray:
-        runner = model.engine.runner
-        if self.verify:
-            runner.verify()
-        rows = runner.encode(samples, answers=self.training)
-        for sample, row in zip(samples, rows, strict=True):
+        rows = [Encoded({}) for _ in samples]
+        if self.backbone:
+            if self.verify:
+                model.engine.runner.verify()
+            rows = model.engine.runner.encode(samples, answers=self.training)
+        for sample, row, views in zip(samples, rows, model.embedders.views(samples), strict=True):
+            row.features |= views
             if not all(np.isfinite(vector).all() for vector in row.features.values()):
-                raise CfrError(f"{sample.place}: the backbone's features are not finite.")
+                raise CfrError(f"{sample.place}: its features are not finite.")
         cache.save(self.folder / f"{self.shard}.features", [row.features for row in rows])
         return write_shard(self.folder, self.shard, rows, None if self.fits else samples)
 

@@ -3,61 +3,89 @@
 Moments are outputs of tasks, never effects on the actor, so a retry counts no row twice.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from cfr_ray.config.settings import RouterSettings
+from cfr_ray.config.settings import Settings
 from cfr_ray.data.location import Location
 from cfr_ray.data.weights import Files, Weights
 from cfr_ray.errors import CfrError
 from cfr_ray.routing.familiarity import distance_quantiles
+from cfr_ray.routing.groups import find_groups
 from cfr_ray.routing.kind import VIEWS
 from cfr_ray.routing.moments import (
+    FEWEST_ROWS_A_SUM,
     DomainMoments,
+    Groups,
     Moments,
     PackedMoments,
     add_moments,
     dump_moments,
     load_moments,
+    present,
 )
 from cfr_ray.routing.router import Router, kind_of
-from cfr_ray.runtime.executor import Executor, Pending
+from cfr_ray.runtime.executor import Executor, Pending, Result
 from cfr_ray.stages.encoded_split import EncodedSplit, read_features
 
 SHARDS_PER_PARTIAL = 64  # A partial is 128 MiB a view at width 4096, so each covers many rows.
 FAN_IN = 4
+_OF_ONE_ROW = ("earlier", "turn", "detail")
+"""Views that get no moments."""
+
+
+@dataclass(frozen=True)
+class _Sampled:
+    """Some thousands of a domain's rows, or all if they are fewer."""
+
+    files: Sequence[Location]
+    subjects: np.ndarray
+    labels: np.ndarray
 
 
 def reduce_moments(
-    executor: Executor, split: EncodedSplit, subjects: np.ndarray, earlier: Weights | None = None
+    executor: Executor,
+    split: EncodedSplit,
+    subjects: np.ndarray,
+    earlier: Weights | None = None,
+    *,
+    embedded: Collection[str] = (),
+    labels: np.ndarray | None = None,
 ) -> Pending[Files]:
+    """The `embedded` views get groups, which follow the answers' `labels` where those suit."""
+    groups = chunks(split.feature_files(), SHARDS_PER_PARTIAL)
+    level = sum_to_a_few(executor, [executor.submit(_partial_moments, f) for f in groups], _sum)
+    files, positions = split.sample()
+    labels = np.full(len(subjects), -1) if labels is None else labels
+    sample = _Sampled(files, subjects[positions], labels[positions])
+    return executor.submit_central(_gather, len(split.rows), earlier, sample, embedded, *level)
+
+
+def sum_to_a_few(
+    executor: Executor, level: list[Pending[Result]], add: Callable[..., Result]
+) -> list[Pending[Result]]:
     """The tree's shape follows the shard numbers, never the order in which tasks finish."""
-    groups = _chunks(split.feature_files(), SHARDS_PER_PARTIAL)
-    level = [executor.submit(_partial_moments, files) for files in groups]
     while len(level) > FAN_IN:
-        level = [executor.submit(_sum, *parts) for parts in _chunks(level, FAN_IN)]
-    sample, positions = split.sample()
-    return executor.submit_central(
-        _gather, len(split.rows), earlier, sample, subjects[positions], *level
-    )
+        level = [executor.submit(add, *parts) for parts in chunks(level, FAN_IN)]
+    return level
 
 
-def solve_router(
-    executor: Executor, domains: Mapping[str, Weights], settings: RouterSettings
-) -> Router:
-    gpu = kind_of(settings).uses_gpu
+def solve_router(executor: Executor, domains: Mapping[str, Weights], settings: Settings) -> Router:
+    gpu = kind_of(settings.router).uses_gpu
     return executor.submit_central(_solve, domains, settings, gpu=gpu).result()
 
 
 def _partial_moments(files: Sequence[Location]) -> DomainMoments:
     features = read_features(files)
     with threadpool_limits(1):
-        return {view: Moments.of(rows) for view, rows in features.items()}
+        return {
+            view: Moments.of(rows) for view, rows in features.items() if view not in _OF_ONE_ROW
+        }
 
 
 def _sum(*parts: DomainMoments) -> DomainMoments:
@@ -65,38 +93,56 @@ def _sum(*parts: DomainMoments) -> DomainMoments:
 
 
 def _gather(
-    rows: int,
+    expected: int,
     earlier: Weights | None,
-    sample: Sequence[Location],
-    subjects: np.ndarray,
+    sample: _Sampled,
+    embedded: Collection[str],
     *parts: DomainMoments,
 ) -> Files:
     """The root of the tree: a domain's moments, added to any that it had."""
     moments = add_moments(parts)
     counted = max(view.count for view in moments.values())
-    if counted != rows:
-        raise CfrError(f"The moments cover {counted} rows, and the domain has {rows}.")
+    if counted != expected:
+        raise CfrError(f"The moments cover {counted} rows, and the domain has {expected}.")
     old = load_moments(earlier.read()) if earlier else {}
-    moments = add_moments([old, moments])
-    features = read_features(sample)
+    added, moments = moments, add_moments([old, moments])
+    features = read_features(sample.files)
     with threadpool_limits(1):
         for view in features.keys() & VIEWS:
-            found = [distance_quantiles(moments[view], features[view], subjects)]
-            found += [old[view].quantiles] if view in old else []
+            has, before = present(features[view]), old.get(view)
+            rows, regroup = features[view][has], None
+            if view in embedded:
+                # An image's answer says too little about how it looks.
+                labels = sample.labels[has] if "image" not in features else np.full(len(rows), -1)
+                regroup = partial(_groups, rows, labels, added[view].count / len(rows), before)
+                moments[view] = replace(moments[view], groups=regroup(np.ones(len(rows), bool)))
+            found = [distance_quantiles(moments[view], rows, sample.subjects[has], regroup)]
             # The larger of old and new, so that an extension turns no more of the old rows away.
-            if known := [each for each in found if len(each)]:
+            if known := [q for q in found + ([before.quantiles] if before else []) if len(q)]:
                 moments[view] = replace(moments[view], quantiles=np.max(known, 0))
+    for view in set(embedded) & (added.keys() - features.keys()):  # Too rare to be in the sample.
+        whole = Groups(np.array([float(moments[view].count)]), moments[view].mean[None])
+        moments[view] = replace(moments[view], groups=whole)
     return dump_moments(moments)
 
 
-def _solve(domains: Mapping[str, Weights], settings: RouterSettings, gpu: bool) -> Router:
+def _groups(
+    rows: np.ndarray, labels: np.ndarray, scale: float, old: Moments | None, kept: np.ndarray
+) -> Groups:
+    """Of the rows that are kept, counted as if they were not a sample, beside any old groups."""
+    found = find_groups(rows[kept], labels[kept], FEWEST_ROWS_A_SUM - (not kept.all()))
+    found = Groups(found.counts * scale, found.centres)
+    return old.groups + found if old and old.groups else found
+
+
+def _solve(domains: Mapping[str, Weights], settings: Settings, gpu: bool) -> Router:
     readers = {name: partial(_read, moments) for name, moments in domains.items()}
-    return Router.solve(readers, settings, gpu=gpu)
+    return Router.solve(readers, settings.router, reject_rates=settings.reject_rates, gpu=gpu)
 
 
 def _read(moments: Weights) -> PackedMoments:
     return PackedMoments(moments.read())
 
 
-def _chunks(items: Sequence[Any], size: int) -> list[Sequence[Any]]:
+def chunks(items: Sequence[Any], size: int) -> list[Sequence[Any]]:
     return [items[start : start + size] for start in range(0, len(items), size)]

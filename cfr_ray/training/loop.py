@@ -16,12 +16,14 @@ from cfr_ray.config.settings import TrainSettings
 from cfr_ray.data.encoded import Encoded, RowReader
 from cfr_ray.data.location import Location
 from cfr_ray.data.sample import Sample
+from cfr_ray.data.weights import Files
 from cfr_ray.models.hardware import training_dtype
 from cfr_ray.training.checkpoints import load_checkpoint, save_checkpoint
 from cfr_ray.training.optimizers import Stepper, new_stepper
 from cfr_ray.training.result import TrainingResult
 from cfr_ray.training.schedule import Schedule
 from cfr_ray.training.trainable import TrainableModel, tensors_of
+from cfr_ray.training.validation import Validation
 
 _READERS = 8
 Step = tuple[np.ndarray, list[tuple[list[Future[Encoded | Sample]], bool]]]
@@ -37,6 +39,7 @@ class TrainingLoop:
     device: torch.device
     report: Callable[[int], None]
     """Called on the first worker after each step, with the number of steps taken."""
+    held_out: RowReader | None = None
 
     def run(self, build: Callable[[torch.dtype], TrainableModel]) -> None:
         """Go on from the folder's checkpoint, if it has one, and leave the result there."""
@@ -48,15 +51,18 @@ class TrainingLoop:
             # Read before a checkpoint replaces them with the rates of its last step.
             peaks = [group["lr"] for group in stepper.optimizer.param_groups]
             losses = load_checkpoint(self.folder, stepper)
-            began, steps_left = time.monotonic(), schedule.steps - len(losses)
-            self._take_steps(model, schedule, stepper, peaks, losses)
-            seconds = (time.monotonic() - began) * schedule.steps / steps_left
+            validation = None
+            if self.held_out:
+                validation = Validation(self.held_out, schedule, self.folder, self.device)
+                validation.resume(len(losses))
+            began, resumed_at = time.monotonic(), len(losses)
+            self._take_steps(model, schedule, stepper, peaks, losses, validation)
+            seconds = (time.monotonic() - began) * len(losses) / (len(losses) - resumed_at)
             with stepper.whole_weights():
                 if dist.get_rank() == 0:
-                    weights = (p for group in model.parameter_groups() for p in group["params"])
-                    finite = math.isfinite(losses[-1]) and all(p.isfinite().all() for p in weights)
-                    result = TrainingResult(model.export() if finite else {}, losses, seconds)
-                    result.save(self.folder)
+                    weights = _final_weights(model, losses, validation)
+                    curve = validation.losses if validation else {}
+                    TrainingResult(weights, losses, seconds, curve).save(self.folder)
 
     def _take_steps(
         self,
@@ -65,6 +71,7 @@ class TrainingLoop:
         stepper: Stepper,
         peaks: list[float],
         losses: list[float],
+        validation: Validation | None,
     ) -> None:
         """Append the loss of each further step, stopping at one that is not finite."""
         settings, targets, rank = self.settings, self.rows.index["targets"], dist.get_rank()
@@ -82,6 +89,8 @@ class TrainingLoop:
             dist.all_reduce(agreed)
             losses.append(float(agreed[0]))
             if not math.isfinite(losses[-1]):
+                break
+            if validation and not validation.after_step(len(losses), model, stepper):
                 break
             if agreed[1] and len(losses) < schedule.steps:
                 save_checkpoint(self.folder, stepper, losses)
@@ -103,3 +112,13 @@ class TrainingLoop:
                 if len(ahead) > 1:
                     yield ahead.pop(0)
             yield from ahead
+
+
+def _final_weights(
+    model: TrainableModel, losses: list[float], validation: Validation | None
+) -> dict[str, Files]:
+    """Empty if training diverged."""
+    weights = (p for group in model.parameter_groups() for p in group["params"])
+    if not (math.isfinite(losses[-1]) and all(p.isfinite().all() for p in weights)):
+        return {}
+    return (validation and validation.earlier_best(len(losses))) or model.export()

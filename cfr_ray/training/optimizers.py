@@ -23,6 +23,9 @@ class Stepper(Protocol):
     def accumulate(self, rows: Rows, scale: float) -> float:
         """Add the gradient of loss * scale, and return that. A step's last pass applies the sum."""
 
+    def measure(self, rows: Rows) -> float:
+        """The loss, with no dropout and no gradient."""
+
     def save(self, folder: Path) -> None: ...
 
     def load(self, folder: Path) -> None: ...
@@ -73,6 +76,14 @@ def _trainable_weights(model: Any) -> dict[str, Tensor]:
     return {name: p for name, p in model.named_parameters() if p.requires_grad}
 
 
+@contextmanager
+def _measuring(model: Any) -> Iterator[None]:
+    model.eval()
+    with torch.no_grad():
+        yield
+    model.train()
+
+
 class DeepSpeedStepper(Stepper):
     def __init__(
         self, model: Any, settings: TrainSettings, passes: int, dtype: torch.dtype
@@ -100,6 +111,10 @@ class DeepSpeedStepper(Stepper):
         self._engine.backward(loss * self._parts)  # DeepSpeed averages over passes and workers.
         self._engine.step()
         return float(loss.detach())
+
+    def measure(self, rows: Rows) -> float:
+        with _measuring(self._engine):
+            return float(self._engine(rows))
 
     def save(self, folder: Path) -> None:
         self._engine.save_checkpoint(folder, "state", exclude_frozen_parameters=True)
@@ -129,9 +144,7 @@ class PlainStepper(Stepper):
 
     def accumulate(self, rows: Rows, scale: float) -> float:
         weights = list(self._weights.values())
-        with torch.autocast(
-            weights[0].device.type, enabled=self._dtype == torch.bfloat16, dtype=torch.bfloat16
-        ):
+        with self._autocast():
             loss = self._model(rows) * scale
         loss.backward()
         self._done += 1
@@ -145,6 +158,14 @@ class PlainStepper(Stepper):
             self.optimizer.step()
             self.optimizer.zero_grad()
         return float(loss.detach())
+
+    def measure(self, rows: Rows) -> float:
+        with _measuring(self._model), self._autocast():
+            return float(self._model(rows))
+
+    def _autocast(self) -> torch.autocast:
+        device = next(iter(self._weights.values())).device.type
+        return torch.autocast(device, torch.bfloat16, enabled=self._dtype == torch.bfloat16)
 
     def save(self, folder: Path) -> None:
         if dist.get_rank() == 0:

@@ -16,9 +16,15 @@ class TrainingResult:
     losses: list[float] = field(default_factory=list)
     seconds: float = 0.0
     """What the steps took, without start-up."""
+    validation_losses: dict[int, float] = field(default_factory=dict)
+    """By step."""
 
     def save(self, folder: Location) -> None:
         (folder / _FILE).write_whole(pickle.dumps(self))
+
+
+def read_expert(folder: Location) -> Files:
+    return load_result(folder).weights["expert"]
 
 
 def is_finished(folder: Location) -> bool:

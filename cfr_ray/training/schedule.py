@@ -17,6 +17,7 @@ class Schedule:
     @property
     def steps(self) -> int:
         steps = self.settings.epochs * math.ceil(self.rows / self.settings.batch_size)
+        steps = max(steps, self.settings.min_steps)
         return min(steps, self.settings.max_steps or steps)
 
     @property

@@ -26,9 +26,9 @@ from cfr_ray.runtime.executor import Context, Executor
 from cfr_ray.runtime.locks import changing, exclusive
 from cfr_ray.runtime.progress import Progress
 from cfr_ray.stages.answer import TestSet, answer_lacking
+from cfr_ray.workflows.call_settings import CallSettings
 from cfr_ray.workflows.experiment import CachedExperiment
 from cfr_ray.workflows.preflight import (
-    CallSettings,
     CheckedDomain,
     LearnFlags,
     check_domains,
@@ -63,6 +63,11 @@ def compare(
         if untested := [domain.name for domain in domains if not len(domain.test)]:
             raise InputError(f"{', '.join(untested)}: no test rows. Add some, or set data.holdout.")
         for domain in domains:
+            if domain.settings.expert.kind == "head":
+                raise InputError(
+                    f"compare sets LoRA experts side by side, and {domain.name} would have none. "
+                    "Pass --set expert.kind=lora to train one."
+                )
             require_view(settings.router, domain.name, domain.views)
         descriptions, scorers = _as_learned(domains, call, progress)
         same = [(d.name, d.fingerprint, d.test.checksum) for d in domains], descriptions, scorers

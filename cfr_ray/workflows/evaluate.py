@@ -21,7 +21,7 @@ from cfr_ray.runtime.cache import Cache
 from cfr_ray.runtime.executor import Context, Executor
 from cfr_ray.runtime.progress import Progress
 from cfr_ray.stages.answer import TestSet, answer_lacking
-from cfr_ray.stages.encode import encode
+from cfr_ray.stages.encode import Split, encode
 from cfr_ray.stages.read import reader
 
 
@@ -58,10 +58,14 @@ def evaluate_files(
         for warning in warnings:
             progress.note(f"Warning: {warning}")
 
-        splits = encode(context, settings, "Encoding", [(each, False) for each in rows.values()])
+        images = any(each.has_images for each in rows.values())
+        backbone = expert_set.router.reads_prompt or settings.router.needs_backbone(images=images)
+        splits = encode(
+            context, settings, "Encoding", [Split(r, False, backbone) for r in rows.values()]
+        )
         for name, split in zip(rows, splits, strict=True):
             record = Record.of(split.features(), rows[name])
-            tests[name] = TestSet(record, partial(copy, split.rows))
+            tests[name] = TestSet(record, partial(copy, split.rows if backbone else rows[name]))
             routes[name] = expert_set.router.route(tests[name].record.features)
             tests[name].want(expert_set, routes[name])
         answer_lacking(context, settings, expert_set, list(tests.values()))

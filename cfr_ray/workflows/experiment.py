@@ -16,8 +16,8 @@ from cfr_ray.data.sample import Sample
 from cfr_ray.data.weights import Files, Weights
 from cfr_ray.errors import InputError
 from cfr_ray.evaluation.record import Record
-from cfr_ray.inference.engine import Request
 from cfr_ray.inference.expert_set import ExpertSet
+from cfr_ray.inference.request import Request
 from cfr_ray.methods.base import TrainingData
 from cfr_ray.registry.artifacts import checksum
 from cfr_ray.registry.manifest import Domain, Release
@@ -28,13 +28,13 @@ from cfr_ray.runtime import cache
 from cfr_ray.runtime.executor import Context, TrainingPlan
 from cfr_ray.runtime.loaded_model import LoadedModel
 from cfr_ray.stages.answer import TestSet
-from cfr_ray.stages.encode import encode
+from cfr_ray.stages.encode import Split, encode
 from cfr_ray.stages.encoded_rows import JoinedRows
 from cfr_ray.stages.encoded_split import EncodedSplit
 from cfr_ray.stages.feed import feed
 from cfr_ray.stages.reduce import reduce_moments
 from cfr_ray.stages.train import train_experts
-from cfr_ray.training.result import is_finished, load_result
+from cfr_ray.training.result import is_finished, load_result, read_expert
 from cfr_ray.training.schedule import Schedule
 from cfr_ray.workflows.preflight import CheckedDomain
 
@@ -66,8 +66,13 @@ class CachedExperiment(Experiment):
             return self.release.moments(known).read()
 
         def reduce() -> Files:
-            split, subjects = self._encoded[domain][0], self.training_rows(domain).subjects
-            return reduce_moments(self.context.executor, split, subjects).result()
+            return reduce_moments(
+                self.context.executor,
+                self._encoded[domain][0],
+                self.training_rows(domain).subjects,
+                embedded=self.settings.router.embedded_views,
+                labels=self.domains[domain].answers.labels,
+            ).result()
 
         return cache.once(self.folder / f"{domain}.moments", reduce)
 
@@ -94,7 +99,7 @@ class CachedExperiment(Experiment):
             plan = self._plan([self.domains[name] for name in domains], replayed, start, folder)
             (result,) = train_experts(self.context, title, [plan])
         files, earlier = result.weights["expert"], start.seconds if start else 0
-        weights = Weights(checksum(files), partial(_read_expert, folder))
+        weights = Weights(checksum(files), partial(read_expert, folder))
         return TrainedExpert(weights, result.seconds + earlier, size_of(files))
 
     def ask_backbone(
@@ -128,15 +133,21 @@ class CachedExperiment(Experiment):
         start: TrainedExpert | None,
         folder: Location,
     ) -> TrainingPlan:
-        parts = [self._encoded[domain.name][0].rows for domain in domains]
+        own = [(self._encoded[domain.name][0].rows, domain.validation) for domain in domains]
+        parts = [rows.take(np.flatnonzero(~held).tolist()) for rows, held in own]
+        validation = JoinedRows(
+            tuple(rows.take(np.flatnonzero(held).tolist()) for rows, held in own)
+        )
         parts += [self._encoded[name][0].rows.take(at.tolist()) for name, at in replayed.items()]
         rows = JoinedRows(tuple(parts))
         settings = domains[0].settings if len(domains) == 1 else self.settings
-        steps = sum(Schedule(len(d.train), d.settings.train).steps for d in domains)
+        steps = sum(Schedule(int((~d.validation).sum()), d.settings.train).steps for d in domains)
         epochs = math.ceil(steps / math.ceil(len(rows) / settings.train.batch_size))
         train = settings.train.model_copy(update={"epochs": epochs, "max_steps": steps})
         has_images = any(domain.train.has_images for domain in domains)
-        data = TrainingData(rows, has_images, start.weights if start else None)
+        data = TrainingData(
+            rows, has_images, start.weights if start else None, validation=validation or None
+        )
         return TrainingPlan(settings.model_copy(update={"train": train}), data, folder)
 
     def _test_set(self, name: str) -> TestSet:
@@ -159,7 +170,9 @@ class CachedExperiment(Experiment):
     @cached_property
     def _encoded(self) -> dict[str, list[EncodedSplit]]:
         """Each domain's training and test rows, encoded once for every baseline."""
-        splits = [p for d in self.domains.values() for p in ((d.train, True), (d.test, False))]
+        splits = [
+            p for d in self.domains.values() for p in (Split(d.train, True), Split(d.test, False))
+        ]
         encoded = encode(self.context, self.settings, "Encoding", splits, verify=True)
         return {name: encoded[2 * i : 2 * i + 2] for i, name in enumerate(self.names)}
 
@@ -179,7 +192,3 @@ class _AskBackbone:
         with suppress(InputError):
             model.engine.run(list(requests.values()))
         return {key: r.generation.text if r.generation else "" for key, r in requests.items()}
-
-
-def _read_expert(folder: Location) -> Files:
-    return load_result(folder).weights["expert"]

@@ -9,6 +9,8 @@ def learn(steps: LearnSteps) -> LearnResult:
         for domains in steps.unlearned(steps.check()):
             encoded = steps.encode(domains)
             moments = steps.reduce_moments(encoded)
-            experts = steps.train_experts(encoded)
+            heads = steps.solve_heads(encoded)
+            trained = steps.train_experts(encoded)
+            experts = steps.choose_experts(encoded, heads, trained)
             steps.solve_and_release(encoded, moments, experts)
         return steps.result()

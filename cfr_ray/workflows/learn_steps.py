@@ -1,10 +1,8 @@
 """The steps of `learn`, each with its locks, its use of the cache and its way of resuming."""
 
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
-from functools import partial
 from typing import Self
 
 from cfr_ray.config.requested import RequestedSettings
@@ -14,24 +12,25 @@ from cfr_ray.data.location import Location
 from cfr_ray.data.sources import DomainFiles
 from cfr_ray.data.weights import Files
 from cfr_ray.errors import ChangedMeanwhileError, InputError
-from cfr_ray.methods.base import TrainingData
 from cfr_ray.registry.damage import is_damaged
 from cfr_ray.registry.manifest import Domain, Release
 from cfr_ray.registry.review import Verdict
 from cfr_ray.registry.store import CHAMPION, Registry
 from cfr_ray.runtime.cache import Cache
-from cfr_ray.runtime.executor import Context, Executor, Pending, TrainingPlan
+from cfr_ray.runtime.executor import Context, Executor, Pending
 from cfr_ray.runtime.locks import changing, exclusive
 from cfr_ray.runtime.progress import Progress
 from cfr_ray.stages.commit import commit
-from cfr_ray.stages.encode import encode
-from cfr_ray.stages.encoded_split import read_features
+from cfr_ray.stages.encode import Split, encode
+from cfr_ray.stages.heads import SolvedHead
 from cfr_ray.stages.reduce import reduce_moments
 from cfr_ray.stages.train import train_experts
 from cfr_ray.training.result import TrainingResult
+from cfr_ray.workflows.call_settings import CallSettings
+from cfr_ray.workflows.neighbours import Neighbours
 from cfr_ray.workflows.new_domain import EncodedDomain, change_for
+from cfr_ray.workflows.new_expert import ExpertPlan, NewExpert
 from cfr_ray.workflows.preflight import (
-    CallSettings,
     CheckedDomain,
     LearnFlags,
     check_domains,
@@ -39,8 +38,11 @@ from cfr_ray.workflows.preflight import (
     refuse_conflict,
     refuse_missing_view,
 )
+from cfr_ray.workflows.training_plan import training_plan
 
 _COMMIT_ATTEMPTS = 3
+Trainings = Iterator[tuple[TrainingResult, Location]]
+"""Each result with its folder, for the domains that train."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ class LearnSteps:
         self._warnings: list[str] = []
         self._usages: dict[str, Usage] = {}
         self._adapter: Files | None = None
+        self._plans: dict[str, ExpertPlan] = {}
 
     def __enter__(self) -> Self:
         scratch = self._whole_call.enter_context(self._cache.scratch())
@@ -90,19 +93,17 @@ class LearnSteps:
     def check(self) -> list[CheckedDomain]:
         """Find every problem of every domain, while the workers start."""
         call, flags = self._call, self._flags
-        likely = [s for name, s in call.by_domain(self._located).items() if self._may_train(name)]
+        likely = [s for n, s in call.by_domain(self._located).items() if self._may_train(n, s)]
         self._executor.warm_up(call.common, likely[: self._group_size(likely)] if likely else [])
         if flags.adapter:
-            self._adapter, self._warnings = import_adapter(
-                self._context, call.common, flags.adapter
-            )
-            for warning in self._warnings:
-                self._progress.note(f"Warning: {warning}")
+            self._adapter, warnings = import_adapter(self._context, call.common, flags.adapter)
+            self._warn(warnings)
         domains, warnings = check_domains(self._context, self._located, call, flags)
         self._warnings += warnings
         self._usages = {domain.name: domain.usage for domain in domains}
         for domain in domains:
             refuse_conflict(domain, call.start, flags)
+            self._plans[domain.name] = ExpertPlan.of(domain, call.start, flags)
         refuse_missing_view(domains, call, flags)
         return domains
 
@@ -121,18 +122,28 @@ class LearnSteps:
             self._this_group.close()
 
     def encode(self, domains: Sequence[CheckedDomain]) -> list[EncodedDomain]:
+        """This also shows how each lies among the known domains, which may call for a warning."""
+        head, plans = self._registry.head(), [self._plans[domain.name] for domain in domains]
         splits = encode(
             self._context,
             self._call.common,
             f"{_title(domains)}: encoding",
-            [pair for domain in domains for pair in ((domain.train, True), (domain.test, False))],
-            verify=self._registry.head() is None,
+            [
+                Split(rows, training, plan.uses_backbone)
+                for plan in plans
+                for rows, training in ((plan.domain.train, True), (plan.domain.test, False))
+            ],
+            verify=not (head and any(domain.is_trained for domain in head.manifest.domains)),
         )
         for split in splits:
             self._this_group.callback(split.rows.folder.delete_folder)
-        return [
-            EncodedDomain(*each) for each in zip(domains, splits[::2], splits[1::2], strict=True)
-        ]
+        encoded = []
+        for plan, train, test in zip(plans, splits[::2], splits[1::2], strict=True):
+            neighbours = Neighbours.of(self._executor, head, plan.domain.name, train)
+            old = self._extended(plan.domain, head)
+            self._warn(neighbours.warnings(plan.domain, old.rows if old else 0))
+            encoded.append(EncodedDomain(plan, train, test, neighbours))
+        return encoded
 
     def reduce_moments(self, encoded: Sequence[EncodedDomain]) -> list[Pending[Files]]:
         """Begin the sums, which go on during training."""
@@ -141,25 +152,62 @@ class LearnSteps:
             old = self._extended(each.domain, base)
             earlier = base.moments(old) if base and old else None
             sums.append(
-                reduce_moments(self._executor, each.train, each.domain.train.subjects, earlier)
+                reduce_moments(
+                    self._executor,
+                    each.train,
+                    each.domain.train.subjects,
+                    earlier,
+                    embedded=each.domain.settings.router.embedded_views,
+                    labels=each.domain.answers.labels,
+                )
             )
         return sums
 
-    def train_experts(self, encoded: Sequence[EncodedDomain]) -> Iterable[TrainingResult]:
+    def solve_heads(self, encoded: Sequence[EncodedDomain]) -> list[Pending[SolvedHead] | None]:
+        """Begin them, for the domains whose answers are a closed set."""
+        return [each.plan.solve_head(self._executor, each.train) for each in encoded]
+
+    def train_experts(self, encoded: Sequence[EncodedDomain]) -> Trainings:
         """An interrupted training goes on from its checkpoint."""
         if self._sequential:  # The release that it trains on must still be the newest afterwards.
             self._this_group.enter_context(changing(self._registry, self._executor.stop_workers))
         self._base = self._registry.head()
-        if adapter := self._adapter:
-            return [TrainingResult({"expert": adapter})]
-        title = _title([each.domain for each in encoded])
-        return train_experts(self._context, title, [self._plan(each) for each in encoded])
+        training = [each for each in encoded if each.plan.trains]
+        plans = [
+            training_plan(
+                each,
+                self._base,
+                self._extended(each.domain, self._base),
+                self._checkpoints(each.domain),
+            )
+            for each in training
+        ]
+        results = train_experts(self._context, _title([each.domain for each in training]), plans)
+        return zip(results, (plan.folder for plan in plans), strict=True)
+
+    def choose_experts(
+        self,
+        encoded: Sequence[EncodedDomain],
+        heads: Sequence[Pending[SolvedHead] | None],
+        trained: Trainings,
+    ) -> Iterator[NewExpert]:
+        """One at a time, so that a failed training does not hold back the domains before it."""
+        for each, head in zip(encoded, heads, strict=True):
+            if self._adapter:
+                yield NewExpert(TrainingResult({"expert": self._adapter}))
+                continue
+            lora = next(trained) if each.plan.trains else None
+            expert = each.plan.choose(
+                self._context, each.train, head.result() if head else None, lora
+            )
+            self._warn(expert.warnings)
+            yield expert
 
     def solve_and_release(
         self,
         encoded: Sequence[EncodedDomain],
         moments: Sequence[Pending[Files]],
-        experts: Iterable[TrainingResult],
+        experts: Iterable[NewExpert],
     ) -> None:
         """One release for each domain, in order."""
         for each, sums, expert in zip(encoded, moments, experts, strict=True):
@@ -178,11 +226,17 @@ class LearnSteps:
             self._outcome = head, Verdict(served, "everything was already learned")
         return LearnResult(*self._outcome, self._learned, self._warnings, self._usages)
 
-    def _may_train(self, name: str) -> bool:
+    def _warn(self, warnings: Iterable[str]) -> None:
+        for warning in warnings:
+            self._warnings.append(warning)
+            self._progress.note(f"Warning: {warning}")
+
+    def _may_train(self, name: str, settings: Settings) -> bool:
         """A guess from before its rows are read, which decides whether workers start early."""
         start, flags = self._call.start, self._flags
         known = start and start.manifest.domain(name) and not (flags.replace or flags.extend)
-        return not (known or flags.adapter or self._cache.checkpoints(name).is_folder())
+        untrained = flags.adapter or settings.expert.kind == "head"
+        return not (known or untrained or self._cache.checkpoints(name).is_folder())
 
     def _group_size(self, trainings: Sequence[Settings]) -> int:
         return self._executor.side_by_side(trainings[:1] if self._sequential else trainings)
@@ -208,11 +262,11 @@ class LearnSteps:
         # A run that was killed after its release leaves its checkpoints behind.
         self._checkpoints(domain).delete_folder()
         if domain.tests_differ_from(known):
-            self._warnings.append(
+            warning = (
                 f"{domain.name} keeps the test rows and scorer that it was learned with. To "
                 "score others, run `cfr evaluate NAME=DATA`."
             )
-            self._progress.note(f"Warning: {self._warnings[-1]}")
+            self._warn([warning])
 
     def _extended(self, domain: CheckedDomain, base: Release | None) -> Domain | None:
         """What `--extend` adds to. Refuses a domain that has changed since the start."""
@@ -228,27 +282,8 @@ class LearnSteps:
     def _checkpoints(self, domain: CheckedDomain) -> Location:
         return self._cache.checkpoints(domain.name) / domain.fingerprint[:16]
 
-    def _plan(self, encoded: EncodedDomain) -> TrainingPlan:
-        domain, base = encoded.domain, self._base
-        old = self._extended(domain, base)
-        previous = base.expert_set() if base and self._sequential else None
-        data = TrainingData(
-            encoded.train.rows,
-            domain.train.has_images,
-            start=base.expert(old) if base and old else None,
-            domain=domain.name,
-            samples=domain.train.samples,
-            features=partial(read_features, encoded.train.sample()[0]),
-            previous=previous,
-        )
-        # A checkpoint fits only the very same training, down to the number of workers.
-        built_on = data.start, previous and (previous.router.sha256, previous.experts)
-        same = repr((domain.settings.backbone, domain.settings.train, built_on))
-        folder = self._checkpoints(domain) / hashlib.sha256(same.encode()).hexdigest()[:16]
-        return TrainingPlan(domain.settings, data, folder)
-
     def _commit(
-        self, encoded: EncodedDomain, moments: Files, expert: TrainingResult
+        self, encoded: EncodedDomain, moments: Files, expert: NewExpert
     ) -> tuple[Release, Verdict]:
         """Build on the newest release, so that what others changed meanwhile is kept."""
         self._registry.create()

@@ -10,14 +10,22 @@ from cfr_ray.registry.manifest import Domain, Release, StoredSource, StoredTest,
 from cfr_ray.stages.commit import Change
 from cfr_ray.stages.encoded_split import EncodedSplit
 from cfr_ray.training.result import TrainingResult
-from cfr_ray.workflows.preflight import CallSettings, CheckedDomain
+from cfr_ray.workflows.call_settings import CallSettings
+from cfr_ray.workflows.neighbours import Neighbours
+from cfr_ray.workflows.new_expert import ExpertPlan, NewExpert
+from cfr_ray.workflows.preflight import CheckedDomain
 
 
 @dataclass(frozen=True)
 class EncodedDomain:
-    domain: CheckedDomain
+    plan: ExpertPlan
     train: EncodedSplit
     test: EncodedSplit
+    neighbours: Neighbours
+
+    @property
+    def domain(self) -> CheckedDomain:
+        return self.plan.domain
 
 
 def change_for(
@@ -27,9 +35,10 @@ def change_for(
     extended: Domain | None,
     encoded: EncodedDomain,
     moments: Files,
-    trained: TrainingResult,
+    expert: NewExpert,
 ) -> Change:
     domain, write = encoded.domain, artifacts.write
+    trained = expert.training or TrainingResult({"expert": expert.answering.dump()})
     domains = {each.name: each for each in (base.manifest.domains if base else ())}
     known = domains.get(domain.name)
     training = StoredTraining(
@@ -47,9 +56,11 @@ def change_for(
         rows=len(domain.train) + (extended.rows if extended else 0),
         trainings=(*(extended.trainings if extended else ()), training),
         expert=write(trained.weights["expert"]),
-        moments=write(moments),
+        moments=write(moments | expert.head_moments),
         tests=tuple(tests.values()),
         description=domain.settings.data.description or (known.description if known else None),
+        answering=write(expert.answering.dump()) if expert.answering else None,
+        by_head=bool(expert.answering.head) or domain.settings.spec.classifies,
     )
     shared = trained.weights.get("shared")
     verb = "extend" if extended else "replace" if known else "learn"
@@ -62,8 +73,10 @@ def change_for(
         domains=tuple(domains.values()),
         shared=write(shared) if shared else base.manifest.shared if base else None,
         learned=domain.name,
-        encoded_tests={domain.test.checksum: encoded.test.rows},
-        losses=trained.losses,
+        encoded_tests={domain.test.checksum: encoded.test.rows}
+        if encoded.plan.uses_backbone
+        else {},
+        training=trained,
         skipped_rows=domain.skipped_rows,
     )
 

@@ -126,16 +126,21 @@ def _route(
 ) -> dict[Order, Routes]:
     domains, settings = release.manifest.domains, release.manifest.settings.router
     moments = {d.name: load_moments(release.moments(d).read()).copy for d in domains}
+    rates = release.manifest.settings.reject_rates
     memo: dict[object, object] = {}
     distinct: dict[object, Route] = {}  # Scores are dropped: there may be millions of routes.
 
     def bare(route: Route) -> Route:
-        kept = Route(route.shares, {str(route.nearest): 1.0}, 0.0)
-        return distinct.setdefault((route.nearest, *route.shares.items()), kept)
+        kept = Route(route.shares, {str(route.nearest): 1.0}, 0.0, route.leans)
+        return distinct.setdefault((route.nearest, route.leans, *route.shares.items()), kept)
 
     def route(order: Order) -> Routes:
         router = Router.solve(
-            moments, settings, order=order, memo=memo if len(order) == len(domains) else None
+            moments,
+            settings,
+            reject_rates=rates,
+            order=order,
+            memo=memo if len(order) == len(domains) else None,
         )
         learned = [test for name in order for test in tests.get(name, ())]
         return {test: [*map(bare, router.route(test.record.features))] for test in learned}

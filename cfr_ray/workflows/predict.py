@@ -20,8 +20,8 @@ from cfr_ray.data.rows import Rows
 from cfr_ray.data.sample import Sample
 from cfr_ray.data.sources import DomainFiles, Source
 from cfr_ray.errors import DataError, InputError
-from cfr_ray.inference.engine import Request
 from cfr_ray.inference.expert_set import BASE
+from cfr_ray.inference.request import Request
 from cfr_ray.registry.home import Home
 from cfr_ray.registry.manifest import Release
 from cfr_ray.results import Predictions
@@ -46,10 +46,16 @@ class _PredictShard:
     def __call__(self, model: LoadedModel, samples: list[Sample]) -> list[dict[str, Any]]:
         expert_set, engine = cache.load(self.expert_set), model.engine
         # Encoding the whole shard first fills the passes best, but keeps none of them for reuse.
-        at_once = self.route_only or not engine.runner.reuses_past
-        rows = engine.runner.encode(samples) if at_once else samples
-        requests = [Request(r, expert_set, self.expert, route_only=self.route_only) for r in rows]
-        engine.run(requests)
+        requests = [
+            Request(s, expert_set, self.expert, route_only=self.route_only) for s in samples
+        ]
+        routes_by_backbone = expert_set.router.reads_prompt or not model.embedders.suffice(
+            samples[0]
+        )
+        reuses_past = routes_by_backbone and engine.runner.reuses_past
+        if self.route_only or not reuses_past:
+            engine.route(requests)
+        engine.run([request for request in requests if not request.done])
         return [
             {"id": sample.id, **request.answer().model_dump()}
             for sample, request in zip(samples, requests, strict=True)

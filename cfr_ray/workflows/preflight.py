@@ -2,11 +2,12 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from importlib.util import find_spec
+from functools import cached_property
 
-from cfr_ray.config.requested import RequestedSettings
+import numpy as np
+
 from cfr_ray.config.settings import Settings
 from cfr_ray.config.stored import expert_recipe
 from cfr_ray.data.advice import for_domain
@@ -16,8 +17,8 @@ from cfr_ray.data.location import Location
 from cfr_ray.data.rows import Rows
 from cfr_ray.data.sources import DomainFiles, Sources
 from cfr_ray.data.weights import Files
-from cfr_ray.errors import DataError, InputError, SettingsError
-from cfr_ray.models.hub import pin
+from cfr_ray.errors import DataError, InputError
+from cfr_ray.heads.answer_set import AnswerSet
 from cfr_ray.registry.artifacts import checksum
 from cfr_ray.registry.manifest import Domain, Release
 from cfr_ray.routing.moments import PackedMoments
@@ -25,6 +26,7 @@ from cfr_ray.routing.router import kind_of, require_view
 from cfr_ray.runtime.executor import Context
 from cfr_ray.runtime.loaded_model import LoadedModel
 from cfr_ray.stages.read import reader
+from cfr_ray.workflows.call_settings import CallSettings
 
 _ADAPTER = (
     "adapter_config.json",
@@ -33,6 +35,7 @@ _ADAPTER = (
     "non_lora_trainables.bin",
     "mm_projector.bin",
 )
+_MOST_VALIDATION_ROWS = 1000
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,21 @@ class CheckedDomain:
     test_sources: Sources
     usage: Usage
 
+    @cached_property
+    def answers(self) -> AnswerSet:
+        if not self.settings.spec.has_heads:
+            return AnswerSet((), np.full(len(self.train), -1))
+        return AnswerSet.of(self.train, len(self.train))
+
+    @cached_property
+    def validation(self) -> np.ndarray:
+        """Which of the training rows are held out. None are, if that would be only one."""
+        rows = len(self.train)
+        share = min(self.settings.train.validation, _MOST_VALIDATION_ROWS / rows)
+        held = self.train.held_out(share) if share * rows >= 1.5 else np.zeros(rows, bool)
+        # The rows of one image may be most of the domain.
+        return np.asarray(held & (held.mean() <= min(2 * share + 0.1, 0.6)))
+
     @property
     def views(self) -> frozenset[str]:
         views = self.settings.spec.views
@@ -76,36 +94,6 @@ class CheckedDomain:
         return (
             bool(len(self.test)) and (self.test.checksum, self.settings.data.scorer) not in stored
         )
-
-
-class CallSettings:
-    """The settings of one `learn` or `compare`, which lie on top of the agent's defaults."""
-
-    def __init__(
-        self, start: Release | None, requested: RequestedSettings, has_gpu: Callable[[], bool]
-    ) -> None:
-        self.start, self.requested = start, requested
-        if start:
-            self._first_defaults = start.manifest.defaults
-        else:
-            defaults = requested.for_new_agent(has_gpu)
-            self._first_defaults = defaults.model_copy(update={"backbone": pin(defaults.backbone)})
-        self.common = self.on(start)[0]
-
-    def on(self, base: Release | None) -> tuple[Settings, Settings]:
-        """Return the settings of this call, and the agent's defaults after it."""
-        first = self._first_defaults
-        stored = base.manifest.defaults if base else first
-        if (first.method, first.backbone) != (stored.method, stored.backbone):
-            raise InputError("Another run gave this agent a different backbone meanwhile.")
-        return self.requested.resolve(stored, new=self.start is None)
-
-    def by_domain(self, names: Collection[str]) -> dict[str, Settings]:
-        self.requested.refuse_other_domains(names)
-        own = {name: self.requested.for_domain(self.common, name) for name in names}
-        if any(each.train.deepspeed for each in own.values()) and not find_spec("deepspeed"):
-            raise SettingsError("train.deepspeed: DeepSpeed is not installed here.")
-        return own
 
 
 def read_adapter(folder: Location) -> Files:
@@ -141,7 +129,7 @@ def check_domains(
     context: Context, located: Mapping[str, DomainFiles], call: CallSettings, flags: LearnFlags
 ) -> tuple[list[CheckedDomain], list[str]]:
     """Return the domains and the warnings, or raise with the problems of all of them."""
-    domains, warnings, refusals = [], [], []
+    domains, warnings, refusals = [], list(call.warnings), []
     for name, settings in call.by_domain(located).items():
         files = located[name]
         with context.progress.stage(f"{name}: checking") as advance:

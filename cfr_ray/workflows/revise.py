@@ -36,6 +36,7 @@ def reroute(
     with changing(registry, executor.stop_workers):
         base = registry.release(CHALLENGER)
         manifest = base.manifest
+        requested.refuse_other_domains([domain.name for domain in manifest.domains])
         change = Change(
             " ".join(
                 ["reroute", *(f"{key}={value}" for key, value in requested.overrides.items())]

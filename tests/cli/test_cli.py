@@ -9,7 +9,7 @@ import pytest
 
 from cfr_ray import Agent
 from cfr_ray.cli.main import run
-from cfr_ray.workflows.demo import write_demo_data
+from cfr_ray.workflows.demo_data import write_demo_data
 from tests import tiny
 from tests.processes import beyond_loopback, python, started, wait_until
 
@@ -135,4 +135,4 @@ def test_learn_survives_kills_and_runs_quietly_on_loopback(agent, domains, tmp_p
 def test_the_demos_data_is_clean(tmp_path):
     for folder in write_demo_data(tmp_path):
         check = Agent(home=tmp_path / "home").check(folder)
-        assert (check.rows, check.test_rows, check.problems, check.warnings) == (48, 16, [], [])
+        assert (check.test_rows, check.problems, check.warnings) == (30, [], [])

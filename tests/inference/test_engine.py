@@ -10,8 +10,9 @@ from cfr_ray.data.images import Picture
 from cfr_ray.data.location import Location
 from cfr_ray.data.sample import question_sample
 from cfr_ray.data.weights import Weights
-from cfr_ray.inference.engine import Engine, Request
+from cfr_ray.inference.engine import Engine
 from cfr_ray.inference.expert_set import ExpertSet
+from cfr_ray.inference.request import Request
 from cfr_ray.inference.runner import Sampling
 from cfr_ray.routing.router import Route, Router
 from cfr_ray.workflows.preflight import read_adapter
@@ -49,7 +50,7 @@ def adapters(llava, tmp_path_factory):
 
 @pytest.fixture
 def engine(runner):
-    return Engine(runner, GenerateSettings(batch_size=5))
+    return Engine(lambda: runner, GenerateSettings(batch_size=5))
 
 
 def run_staggered(engine, requests):
@@ -98,7 +99,7 @@ def test_other_chat_architectures_work_by_naming_them(kind, options, tmp_path, r
     runner.verify()
     questions = ["what", "say the word of this sign", "how many red bin is this a sign of"]
     requests = [request(expert_set_of({}), question=question) for question in questions]
-    run_staggered(Engine(runner, GenerateSettings()), requests)
+    run_staggered(Engine(lambda: runner, GenerateSettings()), requests)
     expected = [Plain(folder).answer(question, max_tokens=12) for question in questions]
     assert [each.generation.text.strip() for each in requests] == expected
 
@@ -148,7 +149,9 @@ def test_a_blend_equals_pefts_weighted_sum_of_the_updates(engine, llava, adapter
 
 def test_more_experts_than_fit_in_memory_take_turns(runner_for, llava, adapters, engine):
     reads = []
-    small = Engine(runner_for(llava, generate={"max_experts": 2}), GenerateSettings(max_experts=2))
+    small = Engine(
+        lambda: runner_for(llava, generate={"max_experts": 2}), GenerateSettings(max_experts=2)
+    )
     crowded = [request(expert_set_of(adapters, reads), name) for name in "abcabc"]
     roomy = [request(expert_set_of(adapters), name) for name in "abcabc"]
     small.run(crowded)

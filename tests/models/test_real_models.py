@@ -6,8 +6,9 @@ import pytest
 from cfr_ray.config.settings import GenerateSettings, RouterSettings
 from cfr_ray.data.images import Picture
 from cfr_ray.data.sample import question_sample
-from cfr_ray.inference.engine import Engine, Request
+from cfr_ray.inference.engine import Engine
 from cfr_ray.inference.expert_set import ExpertSet
+from cfr_ray.inference.request import Request
 from cfr_ray.inference.runner import Sampling
 from cfr_ray.routing.router import Router
 from tests import tiny
@@ -48,7 +49,7 @@ def test_features_and_answers_equal_plain_transformers(runner_for, model, backbo
         )
         for q, images in cases
     ]
-    Engine(runner, GenerateSettings()).run(requests)
+    Engine(lambda: runner, GenerateSettings()).run(requests)
     for case, request in zip(cases, requests, strict=True):
         assert request.generation.text.strip() == plain.answer(*case)
         np.testing.assert_allclose(request.row.features["prompt"], plain.feature(*case), atol=2e-3)

@@ -21,6 +21,7 @@ from cfr_ray.runtime.progress import Progress
 from cfr_ray.stages.encoded_rows import EncodedRows, write_shard
 from cfr_ray.stages.train import train_experts
 from cfr_ray.training.schedule import Schedule
+from cfr_ray.training.validation import Validation
 from tests import tiny
 from tests.plain import Plain
 from tests.processes import wait_until, workers_named
@@ -28,7 +29,14 @@ from tests.processes import wait_until, workers_named
 
 def settings_of(llava, scope="all", dropout=0, **train):
     # 11 rows in batches of 5 end on a batch of one, which leaves a second worker idle.
-    train = {"epochs": 2, "batch_size": 5, "learning_rate": 1e-2, "dtype": "float32", **train}
+    train = {
+        "epochs": 2,
+        "min_steps": 0,
+        "batch_size": 5,
+        "learning_rate": 1e-2,
+        "dtype": "float32",
+        **train,
+    }
     return Settings(
         backbone={"model": str(llava)},
         expert={"rank": 4, "alpha": 8, "scope": scope, "dropout": dropout},
@@ -44,14 +52,18 @@ def samples(domains):
 
 @pytest.fixture
 def train(samples, tmp_path):
-    def run(settings, cached=None, executor=None, name="run"):
+    def run(settings, cached=None, executor=None, name="run", held_out=()):
         runner, folder = load_method(settings).runner(torch.device("cpu")), Location.of(tmp_path)
         encoded = runner.encode(samples, answers=True)
         index = [write_shard(folder, 0, encoded[:cached])]
         if cached:
             index.append(write_shard(folder, 1, encoded[cached:], samples[cached:]))
         rows = EncodedRows(folder, np.concatenate(index))
-        plan = TrainingPlan(settings, TrainingData(rows, True), folder / name)
+        plan = TrainingPlan(
+            settings,
+            TrainingData(rows, True, validation=rows.take(held_out) or None),
+            folder / name,
+        )
         context = Context(executor or InProcess(), folder, Progress(shown=False))
         return next(train_experts(context, name, [plan]))
 
@@ -116,7 +128,10 @@ def assert_same(trained, settings, samples):
 def test_two_workers_under_zero_3_train_what_one_plain_loop_does(train, llava, samples, warm_ray):
     """The cache has room for only half of the rows, so the workers encode the others again."""
     settings = settings_of(llava, workers=2, zero_stage=3, micro_batch_size=2)
-    assert_same(train(settings, cached=5, executor=warm_ray), settings, samples)
+    trained = train(settings, cached=5, executor=warm_ray, held_out=[0, 1, 7])
+    assert_same(trained, settings, samples)
+    alone = train(settings_of(llava, deepspeed=False), name="alone", held_out=[0, 1, 7])
+    assert trained.validation_losses == pytest.approx(alone.validation_losses, rel=1e-2)
 
 
 def test_an_expert_for_answers_alone_trains_as_pefts_activated_lora(train, llava, samples):
@@ -134,8 +149,12 @@ def test_a_loss_that_is_not_finite_fails_the_run(train, llava, tmp_path):
 
 
 class Interrupted(InProcess):
+    def __init__(self, steps=3):
+        super().__init__()
+        self.steps = steps
+
     def train(self, plans, advance):
-        steps = iter(range(3))
+        steps = iter(range(self.steps))
         with suppress(StopIteration):
             super().train(plans, lambda _: next(steps))
         raise KeyboardInterrupt
@@ -162,6 +181,25 @@ def test_an_interrupted_training_resumes_to_the_same_weights(train, llava, tmp_p
     losses.write_text(json.dumps([-1, *unbroken.losses[1:4]]))
     resumed = train(settings)
     assert (resumed.weights, resumed.losses) == (unbroken.weights, [-1, *unbroken.losses[1:]])
+
+
+@pytest.mark.parametrize("zero_stage", [2, 3])
+def test_training_stops_when_validation_stalls_and_keeps_the_best_weights_across_a_break(
+    train, llava, monkeypatch, zero_stage
+):
+    measure, curve = Validation._loss, [3, 1, 2, 1.5, 1.001]
+    monkeypatch.setattr(
+        Validation, "_loss", lambda self, *a: 0 * measure(self, *a) + curve[len(self.losses)]
+    )
+    options = {"schedule": "constant", "warmup": 0, "dropout": 0.1, "zero_stage": zero_stage}
+    settings = settings_of(llava, epochs=30, checkpoint_minutes=0, **options)
+    with pytest.raises(KeyboardInterrupt):
+        train(settings, executor=Interrupted(24), held_out=[0, 1])
+    stopped = train(settings, held_out=[0, 1])
+    assert stopped.validation_losses == dict(zip(range(10, 60, 10), curve, strict=True))
+    assert len(stopped.losses) == 50
+    twenty = train(settings_of(llava, epochs=30, max_steps=20, **options), name="twenty")
+    assert stopped.weights == twenty.weights
 
 
 def test_a_killed_worker_resumes_to_the_same_weights(train, llava, tmp_path, warm_ray):

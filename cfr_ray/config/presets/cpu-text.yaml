@@ -6,6 +6,8 @@ backbone:
 expert:
   rank: 16
   alpha: 32
+router:
+  image_embedder: null
 train:
   epochs: 1
   batch_size: 4

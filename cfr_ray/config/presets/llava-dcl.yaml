@@ -5,11 +5,15 @@ backbone:
   model: llava-hf/llava-1.5-7b-hf
   max_tokens: 2048
 expert:
+  kind: lora
+  closed: false
   rank: 32
   alpha: 64
   dropout: 0.05
   projector: true
 train:
+  min_steps: 0
+  validation: 0
   epochs: 1
   batch_size: 64
   micro_batch_size: 4
@@ -21,6 +25,8 @@ train:
   zero_stage: 2
   gradient_checkpointing: true
 router:
+  text_embedder: null
+  image_embedder: null
   kind: ridge
   ridge: 0.1
   reject_rate: 0

@@ -11,4 +11,4 @@ def _load(settings: Any) -> Any:
     return LoraMethod(settings)
 
 
-SPEC = MethodSpec("CF-Router", _load)
+SPEC = MethodSpec("CF-Router", _load, has_heads=True)

@@ -58,6 +58,14 @@ def encode_rows(
     return rows
 
 
+def prompt_of(row: Encoded) -> Encoded:
+    """The row without its answer, if it was encoded for training."""
+    if "learned" not in row.tensors:
+        return row
+    length = len(row.tensors["words"])
+    return Encoded({**row.tensors, "ids": row.tensors["ids"][:length]}, row.features, length)
+
+
 def add_features(
     rows: Sequence[Encoded], model: LanguageModel, batch_size: int, *, past: bool = False
 ) -> None:
@@ -70,9 +78,7 @@ def add_features(
     by_length = sorted(rows, key=lambda row: row.length)
     for start in range(0, len(rows), batch_size):
         batch = by_length[start : start + batch_size]
-        prompts = [
-            {**row.tensors, "ids": row.tensors["ids"][: len(row.tensors["words"])]} for row in batch
-        ]
+        prompts = [prompt_of(row).tensors for row in batch]
         cache = DynamicCache() if past else None
         layers = model.layers(model.embed(prompts), _DEPTHS, cache)
         for index, (row, prompt) in enumerate(zip(batch, prompts, strict=True)):

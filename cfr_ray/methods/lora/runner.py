@@ -15,7 +15,7 @@ from cfr_ray.data.weights import Mix
 from cfr_ray.inference.kv_cache import BatchCache, Past, past_of
 from cfr_ray.inference.runner import Generation
 from cfr_ray.inference.sampling import TokenSequence
-from cfr_ray.methods.lora.encoding import add_features, encode_rows
+from cfr_ray.methods.lora.encoding import add_features, encode_rows, prompt_of
 from cfr_ray.methods.lora.experts import Experts
 from cfr_ray.models import tower_attention
 from cfr_ray.models.backbone import Backbone
@@ -65,6 +65,7 @@ class LoraRunner:
         # Prompts are long enough to fill a pass, so each runs with its own experts alone.
         groups: dict[Mix, list[TokenSequence]] = defaultdict(list)
         for generation in generations:
+            generation.row = prompt_of(generation.row)
             sequence = TokenSequence(generation, self.prompter, self.settings.generate.max_tokens)
             groups[generation.mix].append(sequence)
         pasts, last_states = [], []

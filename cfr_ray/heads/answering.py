@@ -1,0 +1,51 @@
+"""How a domain answers: by its head or its LoRA, from which answers, and how surely."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import safetensors.numpy
+
+from cfr_ray.data.weights import Files
+from cfr_ray.heads.calibration import Calibration
+from cfr_ray.heads.head import Head
+
+_DESCRIPTION, _HEAD = "answering.json", "head.safetensors"
+
+
+@dataclass(frozen=True, eq=False)
+class Answering:
+    head: Head | None = None
+    """If it has one, the head answers."""
+    choices: tuple[str, ...] = ()
+    """All that its LoRA may say, where its answers are a closed set."""
+    calibration: Calibration | None = None
+    """Of whichever answers."""
+
+    def __bool__(self) -> bool:
+        """Whether it differs from that of a plain LoRA."""
+        return bool(self.head or self.choices or self.calibration)
+
+    def confidence(self, evidence: float) -> float | None:
+        return self.calibration.chance(evidence) if self.calibration else None
+
+    def dump(self) -> Files:
+        described = {
+            "head": self.head.answers if self.head else None,
+            "choices": self.choices,
+            "calibration": self.calibration,
+        }
+        files = {_DESCRIPTION: json.dumps(described, indent=1).encode()}
+        if head := self.head:
+            arrays = {"weights": np.ascontiguousarray(head.weights), "biases": head.biases}
+            files[_HEAD] = safetensors.numpy.save(arrays)
+        return files
+
+    @classmethod
+    def load(cls, files: Mapping[str, bytes]) -> "Answering":
+        described, head = json.loads(files[_DESCRIPTION]), None
+        if answers := described["head"]:
+            head = Head(tuple(answers), **safetensors.numpy.load(files[_HEAD]))
+        calibration = Calibration(*described["calibration"]) if described["calibration"] else None
+        return cls(head, tuple(described["choices"]), calibration)

@@ -1,0 +1,131 @@
+"""Small frozen models that give a row its views, so that routing needs no backbone."""
+
+import inspect
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from torch.nn.functional import layer_norm, normalize
+
+from cfr_ray.config.settings import RouterSettings
+from cfr_ray.data.images import Picture
+from cfr_ray.data.sample import Sample
+from cfr_ray.errors import SettingsError
+from cfr_ray.models.hardware import pack_linear_layers
+from cfr_ray.models.hub import load
+from cfr_ray.routing.conversation import read_conversation
+
+Views = dict[str, np.ndarray]
+# Stored moments depend on these.
+_WINDOW = 256
+_DEPTHS = (1, 0.25, 0.5, 0.75)
+_TOKENS_A_PASS, _IMAGES_A_PASS = 2048, 8
+
+
+class Embedders:
+    """Each is loaded on first use. They run in float32, so that features agree between machines."""
+
+    def __init__(self, settings: RouterSettings, device: torch.device) -> None:
+        self.settings, self._device = settings, device
+
+    def load(self) -> None:
+        """Now, and not on first use."""
+        _ = self.settings.text_embedder and self._text, self.settings.image_embedder and self._image
+
+    def suffice(self, sample: Sample) -> bool:
+        """Whether they give this row every view but `prompt`."""
+        return not self.settings.needs_backbone(images=bool(sample.images))
+
+    @torch.inference_mode()
+    def views(self, samples: Sequence[Sample]) -> list[Views]:
+        """Each distinct text and image is embedded once."""
+        talks = [*map(read_conversation, samples)]
+        rows: list[Views] = [{} for _ in samples]
+        if self.settings.text_embedder:
+            texts = self._embed_texts({text for talk in talks for text in talk.texts.values()})
+            for row, talk in zip(rows, talks, strict=True):
+                row |= {view: texts[text] for view, text in talk.texts.items()} | talk.flags
+        if self.settings.image_embedder:
+            digests = [[picture.digest for picture in talk.images] for talk in talks]
+            pictures = (picture for talk in talks for picture in talk.images)
+            images = self._embed_images(dict(zip(chain(*digests), pictures, strict=True)))
+            for row, own in zip(rows, digests, strict=True):
+                if own:
+                    parts = normalize(torch.stack([images[each] for each in own]).mean(0), dim=1)
+                    row |= {"image": parts[0].numpy(), "detail": parts.flatten().numpy()}
+        return rows
+
+    def _embed_texts(self, distinct: set[str]) -> dict[str, np.ndarray]:
+        """The mean direction of a text's tokens. A long one is read in windows, and not cut off."""
+        tokenizer, model = self._text
+        texts = sorted(distinct)
+        window = min(_WINDOW, tokenizer.model_max_length, model.config.max_position_embeddings - 2)
+        cut = tokenizer(texts, truncation=True, max_length=window, return_overflowing_tokens=True)
+        ids, owners = cut["input_ids"], torch.tensor(cut["overflow_to_sample_mapping"])
+        order = sorted(range(len(ids)), key=lambda at: -len(ids[at]))
+        sums = torch.zeros(len(texts), model.config.hidden_size)
+        while order:
+            size = _TOKENS_A_PASS // max(1, len(ids[order[0]]))
+            batch, order = order[:size], order[size:]
+            inputs = tokenizer.pad({"input_ids": [ids[at] for at in batch]}, return_tensors="pt")
+            states = model(**inputs.to(self._device)).last_hidden_state
+            sums.index_add_(
+                0, owners[batch], (states * inputs["attention_mask"][..., None]).sum(1).cpu()
+            )
+        return dict(zip(texts, normalize(sums, dim=1).numpy(), strict=True))
+
+    def _embed_images(self, pictures: dict[bytes, Picture]) -> dict[bytes, torch.Tensor]:
+        """[5, width] for each: the class token, then the mean patch at four depths.
+
+        Early blocks keep the textures and strokes that the last ones have learned to ignore.
+        """
+        found, digests = dict[bytes, torch.Tensor](), list(pictures)
+        size = (self.settings.image_embedder_size,) * 2
+        for batch in (
+            digests[at:][:_IMAGES_A_PASS] for at in range(0, len(digests), _IMAGES_A_PASS)
+        ):
+            processor, model, options = self._image
+            images = [
+                pictures[each].load().resize(size, Image.Resampling.BICUBIC) for each in batch
+            ]
+            array = (np.array(images) / 255 - processor.image_mean) / processor.image_std
+            pixels = torch.from_numpy(array).permute(0, 3, 1, 2).to(self._device, torch.float32)
+            output = model(pixels, output_hidden_states=True, **options)
+            blocks = output.hidden_states
+            if blocks[-1].ndim != 3:
+                raise SettingsError("router.image_embedder: name a vision transformer.")
+            norm = getattr(model, "layernorm", lambda states: layer_norm(states, states.shape[-1:]))
+            taps = [norm(blocks[round(depth * (len(blocks) - 1))]) for depth in _DEPTHS]
+            parts = torch.stack([taps[0][:, 0], *(tap[:, 1:].mean(1) for tap in taps)], 1)
+            found |= dict(zip(batch, normalize(parts, dim=2).cpu(), strict=True))
+        return found
+
+    @cached_property
+    def _text(self) -> tuple[Any, Any]:
+        tokenizer = self._load(transformers.AutoTokenizer, "text")
+        return tokenizer, self._ready(self._load(transformers.AutoModel, "text"))
+
+    @cached_property
+    def _image(self) -> tuple[Any, Any, dict[str, bool]]:
+        whole = self._load(transformers.AutoModel, "image")
+        model = self._ready(getattr(whole, "vision_model", whole))
+        # ViT must be told to resize its position embeddings. DINOv2 always does.
+        resizes = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+        options = {"interpolate_pos_encoding": True} if resizes else {}
+        return self._load(transformers.AutoImageProcessor, "image"), model, options
+
+    def _load(self, loader: Any, kind: str) -> Any:
+        key, named = f"{kind}_embedder", self.settings.embedders
+        model = os.environ.get(f"CFR_{key.upper()}_FOLDER") or named[key]
+        return load(loader, f"router.{key}", model, named[f"{key}_revision"])
+
+    def _ready(self, model: Any) -> Any:
+        model.requires_grad_(False).eval().to(self._device, torch.float32)
+        pack_linear_layers(model.modules())
+        return model

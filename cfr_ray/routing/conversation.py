@@ -1,0 +1,101 @@
+"""What of a conversation the router reads. The last user turn decides, if it can stand alone."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from cfr_ray.data.images import Picture
+from cfr_ray.data.sample import Sample
+from cfr_ray.routing.moments import Features, present
+
+_GOES_ON = re.compile(
+    r"\W*((ok|okay|thanks|so|and|but)\W+)*((what|how) about|what if|same|instead)\b"
+)
+_JOINS = re.compile(
+    r"\W*((ok|okay|thanks)\W+)*(and|but|or|also|then|in|for|from|with|und|aber|et|mais|y|e|pero)\b"
+)
+_REFERS = re.compile(
+    r"\b(it|its|that|this|these|those|they|them|there|one|again|instead|else|more|too"
+    r"|image|picture|photo)\b"
+)
+_A_FEW_WORDS, _A_SENTENCE = 4, 12
+# A system prompt of only these words is what clients send to every model.
+_STOCK = re.compile(
+    r"(\W*\b(you|re|are|an?|and|very|ai|chat|assistant|chatbot"
+    r"|helpful|honest|harmless|respectful|friendly)\b)*+\W*"
+)
+
+
+@dataclass(frozen=True)
+class Conversation:
+    texts: dict[str, str]
+    """By view: `text` is the last user turn, `system` the system prompt, and `earlier` the turn
+    that the last one may lean on."""
+    images: tuple[Picture, ...]
+    """Of the latest turn that has any."""
+    flags: dict[str, np.ndarray]
+    """The view `turn`: whether the last turn is a fragment, and whether the images are earlier."""
+
+
+def read_conversation(sample: Sample) -> Conversation:
+    asked = [turn for turn in sample.turns if turn.role == "user"]
+    *before, last = [turn.text for turn in asked if turn.text] or [""]
+    texts, fragment = {"text": last}, bool(before) and _is_fragment(last)
+    if before and (fragment or _may_refer(last)):
+        texts["earlier"] = next((t for t in reversed(before) if not _leans(t)), before[0])
+    system = "\n".join(turn.text for turn in sample.turns if turn.role == "system")
+    if not _STOCK.fullmatch(system.lower()):
+        texts["system"] = system
+    counts = [count for turn in asked if (count := turn.parts.count(None))]
+    images = sample.images[-counts[-1] :] if counts else ()
+    flags = np.array([fragment, bool(images) and None not in asked[-1].parts], np.float32)
+    return Conversation(texts, images, {"turn": flags} if flags.any() else {})
+
+
+def _words(text: str) -> float:
+    """Scripts without spaces have about two characters to a word."""
+    start = text[:400]
+    return len(start.split()) + sum(ord(character) >= 0x2E80 for character in start) / 2
+
+
+def _is_fragment(text: str) -> bool:
+    """Such as "and in euros?", or "why?"."""
+    start, words = text[:400].lower(), _words(text)
+    joins = words <= _A_FEW_WORDS + 1 and _JOINS.match(start)
+    return bool(words <= 2 or joins or (words <= _A_SENTENCE and _GOES_ON.match(start)))
+
+
+def _may_refer(text: str) -> bool:
+    start, words = text[:400].lower(), _words(text)
+    refers = _REFERS.search(start) or _JOINS.match(start)
+    return bool(words <= _A_FEW_WORDS or (words <= _A_SENTENCE and refers))
+
+
+def _leans(text: str) -> bool:
+    return _is_fragment(text) or (
+        _words(text) <= _A_FEW_WORDS and bool(_REFERS.search(text.lower()))
+    )
+
+
+def turn_flags(features: Features) -> tuple[np.ndarray, np.ndarray]:
+    """Which rows end in a fragment, and which have their images in an earlier turn."""
+    flags = (
+        features["turn"] == 1 if "turn" in features else np.zeros((len(features["text"]), 2), bool)
+    )
+    return flags[:, 0], flags[:, 1]
+
+
+def last_turn_alone(features: Features) -> Features:
+    earlier = turn_flags(features)[1][:, None]
+    if "image" not in features or not earlier.any():
+        return features
+    return features | {"image": np.where(earlier, np.nan, features["image"])}
+
+
+def with_earlier_turn(features: Features, rows: np.ndarray) -> Features:
+    """These rows get the text of the turn that they lean on, if they have one."""
+    if "earlier" not in features:
+        return features
+    rows = (rows & present(features["earlier"]))[:, None]
+    return features | {"text": np.where(rows, features["earlier"], features["text"])}

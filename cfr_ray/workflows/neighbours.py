@@ -1,0 +1,70 @@
+"""How a new domain lies among those that the agent knows, found before it trains."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from cfr_ray.data.location import Location
+from cfr_ray.errors import StorageError
+from cfr_ray.registry.manifest import Release
+from cfr_ray.routing.familiarity import FEWEST_SUBJECTS
+from cfr_ray.routing.router import Router
+from cfr_ray.runtime.executor import Executor
+from cfr_ray.stages.encoded_split import EncodedSplit, read_features
+from cfr_ray.workflows.preflight import CheckedDomain
+
+_OVERLAPS = 0.3
+"""Half of the rows of a copy are typical of the original, and a few of a related domain's."""
+
+
+@dataclass(frozen=True)
+class Neighbours:
+    nearest: Sequence[str] = ()
+    """The other domains, nearest first."""
+    overlaps: dict[str, float] = field(default_factory=dict)
+
+    @classmethod
+    def of(
+        cls, executor: Executor, base: Release | None, name: str, split: EncodedSplit
+    ) -> "Neighbours":
+        try:
+            if base and any(domain.name != name for domain in base.manifest.domains):
+                return executor.submit_central(
+                    _find, base.router(), name, split.sample()[0]
+                ).result()
+        except StorageError:  # The release that this learn makes has a new router.
+            pass
+        return cls()
+
+    def warnings(self, domain: CheckedDomain, earlier_rows: int) -> list[str]:
+        found, name = [], domain.name
+        subjects = len(np.unique(domain.train.subjects))
+        if subjects + earlier_rows < FEWEST_SUBJECTS:
+            taken = (
+                f", and may take some of {self.nearest[0]}, which it overlaps most"
+                if self.nearest
+                else ""
+            )
+            found.append(
+                f"{name} has only {subjects} distinct prompts or images. With fewer than "
+                f"{FEWEST_SUBJECTS}, the router cannot tell well which rows are its own{taken}."
+            )
+        for other, share in self.overlaps.items():
+            if share >= _OVERLAPS:
+                found.append(
+                    f"{name} overlaps {other}: {share:.0%} of its rows look like typical rows of "
+                    f"{other}, so the router cannot tell the two apart. Add them to it with "
+                    f"{other}=DATA --extend, or give each domain a system prompt of its own."
+                )
+        return found
+
+
+def _find(router: Router, name: str, files: Sequence[Location]) -> Neighbours:
+    features = read_features(files)
+    order = [router.names[at] for at in router.costs(features).mean(0).argsort()]
+    # A domain with its own system prompt can be told apart by that.
+    has_own = "system" in features and not router.reads_prompt
+    taken = router.selected_by_system(features) if has_own else set(order)
+    overlaps = {n: share for n, share in router.overlaps(features).items() if n in taken - {name}}
+    return Neighbours([other for other in order if other != name], overlaps)

@@ -1,0 +1,145 @@
+"""Routing with the real text embedder, and answering by heads, with no backbone's weights."""
+
+import json
+import shutil
+
+import pytest
+
+from cfr_ray import Agent, DataError, InputError, SettingsError
+from cfr_ray.cli.main import run
+from cfr_ray.registry.home import Home
+from cfr_ray.registry.store import Registry
+from tests import talk, tiny
+from tests.talk import chat
+
+SORRY = "I cannot help with that."
+URGENCY = "Say whether the bank customer's message is urgent."
+
+
+@pytest.fixture(scope="module")
+def learned(tmp_path_factory, chat_model):
+    root = tmp_path_factory.mktemp("talk")
+    backbone = shutil.copytree(chat_model, root / "model", ignore=lambda *_: ["model.safetensors"])
+    settings = {"backbone.model": backbone, "expert.kind": "head", "router.fallback": SORRY}
+    agent = Agent(home=root / "home")
+    data = {name: talk.rows(name) for name in talk.INTENTS}
+    agent.learn(data, config="cpu-text", overrides=settings | {"data.holdout": 0.1})
+    return agent
+
+
+@pytest.fixture
+def agent(learned, tmp_path):
+    return Agent(home=shutil.copytree(learned.home, tmp_path / "home"))
+
+
+def test_a_head_answers_with_a_confidence_and_needs_no_backbone(learned, tmp_path):
+    sure = learned.ask("I have lost my debit card")
+    assert (sure.answer, sure.expert, sure.via) == ("lost_card", "bank", "head")
+    assert learned.ask("my card and my savings", expert="bank").confidence < sure.confidence < 1
+    assert learned.evaluate().matrix[-1] == [100, 100]
+    learned.export(tmp_path / "out")
+    assert Agent(home=tmp_path / "out").ask("I have lost my debit card") == sure
+    assert json.loads((tmp_path / "out/manifest.json").read_text())["format"] == 2
+    (row,) = learned.predict([{"question": "what is my balance"}], route_only=True)
+    assert (row["answer"], row["via"], row["confidence"]) == (None, "head", None)
+
+
+@pytest.mark.parametrize("question", ["I want to speak to a human", "who won the world cup"])
+def test_what_was_not_taught_gets_the_fallback(learned, question):
+    for asked in (question, chat("what is my balance", "balance", question)):
+        answer = learned.ask(asked)
+        assert (answer.answer, answer.expert, answer.via) == (SORRY, None, "fallback")
+        assert answer.confidence is None and answer.familiarity < 0
+
+
+@pytest.mark.parametrize(
+    ("turns", "answer"),
+    [
+        (["what is my balance", "balance", "how long do I boil eggs"], "cook_time"),
+        (["how do I make pancakes", "recipe", "and I forgot my PIN"], "pin"),
+        (["what is my balance", "balance", "and in euros?"], "balance"),
+        (["what is my balance", "balance", "and in euros?", "balance", "why?"], "balance"),
+        (
+            ["I forgot my PIN", "pin", "calories in a banana", "calories", "what about two?"],
+            "calories",
+        ),
+    ],
+)
+def test_the_last_turn_decides_unless_it_cannot_stand_alone(learned, turns, answer):
+    assert learned.ask(chat(*turns)).answer == answer
+
+
+def test_a_trained_system_prompt_selects_its_domain_and_no_other_changes_anything(agent, capsys):
+    rows = talk.rows("bank", system=URGENCY)
+    urgent = [row | {"answer": "yes" if row["answer"] == "lost_card" else "no"} for row in rows]
+    released = agent.learn({"urgency": urgent}, overrides={"review.margin": 100})
+    assert "overlaps" not in str(released.warnings)
+    for system in (URGENCY, "Tell me if this message from a bank's customer is urgent"):
+        assert agent.ask("my card was stolen", system=system).answer == "yes"
+        assert agent.ask("how do I make pancakes", system=system).expert == "urgency"
+    plain = agent.ask("how do I make pancakes")
+    for system in ("You are a helpful assistant.", "Answer briefly, and in French."):
+        assert agent.ask("how do I make pancakes", system=system).scores == pytest.approx(
+            plain.scores
+        )
+    run(["ask", "hello", "--system", URGENCY, "--json", "--home", str(agent.home)])
+    assert json.loads(capsys.readouterr().out)["expert"] == "urgency"
+
+
+def test_a_copy_and_a_tiny_domain_are_warned_of_and_the_tiny_one_takes_no_rows(agent):
+    few = [{"question": "open a new account", "answer": "open"}] * 5
+    few += [{"question": "close my account", "answer": "close"}] * 5
+    released = agent.learn({"few": few})
+    assert "few has only 2" in released.warnings[1] and "of bank" in released.warnings[1]
+    routed = agent.predict(talk.rows("bank") + talk.rows("kitchen") + few, route_only=True)
+    assert [row["expert"] == "few" for row in routed] == [False] * 96 + [True] * 10
+    assert "copy overlaps kitchen" in str(agent.learn({"copy": talk.rows("kitchen")}).warnings)
+
+
+def test_one_domain_can_have_its_own_reject_rate(agent):
+    assert agent.ask("can I get a mortgage").expert is None
+    agent.reroute({"domains.bank.router.reject_rate": 0})
+    assert agent.ask("can I get a mortgage").expert == "bank"
+    assert agent.ask("which wine goes with fish").expert is None
+    with pytest.raises(SettingsError, match="the domains here are"):
+        agent.reroute({"domains.bnak.router.reject_rate": 0})
+
+
+def test_a_head_extends_without_the_old_rows_and_keeps_no_rare_answer(agent):
+    more = [
+        {"question": f"{o}what is the interest rate", "answer": "rate"} for o in talk.OPENINGS * 2
+    ]
+    released = agent.learn({"bank": [*more, {"question": "hi", "answer": "secret"}]}, extend=True)
+    assert "fewer than 5 rows, such as 'secret'" in released.warnings[-1]
+    answers = [agent.ask(q).answer for q in ("what is the interest rate", "I forgot my PIN")]
+    assert answers == ["rate", "pin"]
+    assert not any(
+        b"secret" in file.read_bytes() for file in agent.home.rglob("*") if file.is_file()
+    )
+
+
+def test_what_cannot_work_is_refused(agent):
+    with pytest.raises(DataError, match="a head needs two answers"):
+        agent.learn({"free": [{"question": f"q{n}", "answer": f"a{n}"} for n in range(9)]})
+    for embedder in (None, "another/model"):
+        with pytest.raises(SettingsError, match=r"router\.text_embedder"):
+            agent.reroute({"router.text_embedder": embedder})
+    with pytest.raises(SettingsError, match="no prompt view"):
+        agent.reroute({"router.kind": "ridge"})
+    with pytest.raises(InputError, match=r"messages\.0\.role"):
+        agent.ask([{"role": "robot", "content": "hi"}])
+    router = Registry(Home(agent.home), "default").release("champion").manifest.settings.router
+    assert len(router.text_embedder_revision) == 40
+
+
+def test_with_no_hub_a_new_agent_says_so_and_uses_the_backbone(chat_model, tmp_path, monkeypatch):
+    def no_hub(*_, **__):
+        raise OSError("offline")
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", no_hub)
+    agent, data = Agent(home=tmp_path / "home"), {"bank": talk.rows("bank")}
+    settings = {"backbone.model": chat_model, **tiny.SMALL, "train.max_steps": 2}
+    with pytest.raises(SettingsError, match=r"router\.text_embedder: a/b"):
+        agent.learn(data, config="cpu", overrides=settings | {"router.text_embedder": "a/b"})
+    assert "backbone's views" in agent.learn(data, config="cpu", overrides=settings).warnings[0]
+    assert agent.ask("I forgot my PIN").expert == "bank"
