@@ -1,6 +1,7 @@
 """How a domain answers: by its head or its LoRA, from which answers, and how surely."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -28,11 +29,14 @@ class Answering:
         return bool(self.head or self.choices or self.calibration)
 
     def confidence(self, evidence: float) -> float | None:
+        if math.isnan(evidence):
+            return None
         return self.calibration.chance(evidence) if self.calibration else None
 
     def dump(self) -> Files:
         described = {
             "head": self.head.answers if self.head else None,
+            "needs_images": bool(self.head and self.head.needs_images),
             "choices": self.choices,
             "calibration": self.calibration,
         }
@@ -46,6 +50,8 @@ class Answering:
     def load(cls, files: Mapping[str, bytes]) -> "Answering":
         described, head = json.loads(files[_DESCRIPTION]), None
         if answers := described["head"]:
-            head = Head(tuple(answers), **safetensors.numpy.load(files[_HEAD]))
+            arrays = safetensors.numpy.load(files[_HEAD])
+            needs_images = described.get("needs_images", False)
+            head = Head(tuple(answers), arrays["weights"], arrays["biases"], needs_images)
         calibration = Calibration(*described["calibration"]) if described["calibration"] else None
         return cls(head, tuple(described["choices"]), calibration)

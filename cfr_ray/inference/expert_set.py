@@ -47,11 +47,11 @@ class ExpertSet:
         return not (self.answering_of(route.expert).head if route.expert else self.fallback)
 
     def direct(self, route: Route, row: Features) -> tuple[str, float]:
-        """The answer to one row that needs no backbone, and the evidence for it."""
+        """The answer to one row that needs no backbone, and the evidence for it, or NaN."""
         if not (head := self.answering_of(route.expert).head):
             return self.fallback or "", 0.0
         (best,), (lead,) = head.predict(with_earlier_turn(row, np.array([route.leans])))
-        return head.answers[best], float(lead)
+        return head.answers[best], np.nan if head.needs_images and "image" not in row else float(lead)
 
     def mix(self, route: Route) -> Mix:
         """A head cannot be blended, so its share goes to the other expert."""

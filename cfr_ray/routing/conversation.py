@@ -12,14 +12,13 @@ from cfr_ray.routing.moments import Features, present
 _GOES_ON = re.compile(
     r"\W*((ok|okay|thanks|so|and|but)\W+)*((what|how) about|what if|same|instead)\b"
 )
-_JOINS = re.compile(
-    r"\W*((ok|okay|thanks)\W+)*(and|but|or|also|then|in|for|from|with|und|aber|et|mais|y|e|pero)\b"
-)
+_JOINS = re.compile(r"\W*((ok|okay|thanks)\W+)*(and|but|or|also|then|und|aber|et|mais|y|e|pero)\b")
+_PREPOSITION = re.compile(r"\W*(in|on|at|for|from|to|with)\b")
 _REFERS = re.compile(
     r"\b(it|its|that|this|these|those|they|them|there|one|again|instead|else|more|too"
     r"|image|picture|photo)\b"
 )
-_A_FEW_WORDS, _A_SENTENCE = 4, 12
+_A_FEW_WORDS, _A_CLAUSE, _A_SENTENCE = 3, 5, 8
 # A system prompt of only these words is what clients send to every model.
 _STOCK = re.compile(
     r"(\W*\b(you|re|are|an?|and|very|ai|chat|assistant|chatbot"
@@ -62,8 +61,12 @@ def _words(text: str) -> float:
 def _is_fragment(text: str) -> bool:
     """Such as "and in euros?", or "why?"."""
     start, words = text[:400].lower(), _words(text)
-    joins = words <= _A_FEW_WORDS + 1 and _JOINS.match(start)
-    return bool(words <= 2 or joins or (words <= _A_SENTENCE and _GOES_ON.match(start)))
+    return bool(
+        (words <= 2 and start.endswith(("?", "\uff1f")))
+        or (words <= _A_FEW_WORDS and _PREPOSITION.match(start))
+        or (words <= _A_CLAUSE and _JOINS.match(start))
+        or (words <= _A_SENTENCE and _GOES_ON.match(start))
+    )
 
 
 def _may_refer(text: str) -> bool:
@@ -73,8 +76,10 @@ def _may_refer(text: str) -> bool:
 
 
 def _leans(text: str) -> bool:
-    return _is_fragment(text) or (
-        _words(text) <= _A_FEW_WORDS and bool(_REFERS.search(text.lower()))
+    return (
+        _is_fragment(text)
+        or _words(text) <= 2
+        or (_words(text) <= _A_CLAUSE and bool(_REFERS.search(text.lower())))
     )
 
 

@@ -68,7 +68,7 @@ def learn(cluster, llava, domains):
     }
 
     def submit(*names):
-        flags = [f"--set={key}={value}" for key, value in settings.items()]
+        flags = [f"--set={k}={'null' if v is None else v}" for k, v in settings.items()]
         flags += [f"--set=domains.{n}.train.{k}={v}" for n in names for k, v in own[n].items()]
         return cluster.submit("jobs/learn.py", *(f"{n}={uris[n]}" for n in names), *flags)
 
@@ -85,7 +85,8 @@ class Checkpoints:
         newest = {}
         for path in sorted(self._cluster.files("cache")):
             if path.endswith("losses.json"):
-                with suppress(OSError), self._cluster.bucket.open_input_stream(path) as file:
+                # It may be replaced between the requests for its size and for its bytes.
+                with suppress(OSError, ValueError), self._cluster.bucket.open_input_stream(path) as file:
                     newest[path.split("/")[5]] = len(json.loads(file.read()))
         for name, steps in newest.items():
             self.seen[name].append(steps)

@@ -10,7 +10,9 @@ from cfr_ray.training.schedule import Schedule
 def test_each_epoch_sees_each_row_once_and_workers_take_equally_many_passes(
     rows, size, workers, micro
 ):
-    settings = TrainSettings(epochs=2, batch_size=size, workers=workers, micro_batch_size=micro)
+    settings = TrainSettings(
+        epochs=2, min_steps=0, batch_size=size, workers=workers, micro_batch_size=micro
+    )
     schedule, seen = Schedule(rows, settings), []
     for step, batch in enumerate(schedule.batches()):
         assert 0 < schedule.rate(step) <= 1

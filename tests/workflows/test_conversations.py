@@ -109,12 +109,12 @@ def test_a_head_extends_without_the_old_rows_and_keeps_no_rare_answer(agent):
     more = [
         {"question": f"{o}what is the interest rate", "answer": "rate"} for o in talk.OPENINGS * 2
     ]
-    released = agent.learn({"bank": [*more, {"question": "hi", "answer": "secret"}]}, extend=True)
-    assert "fewer than 5 rows, such as 'secret'" in released.warnings[-1]
+    released = agent.learn({"bank": [*more, {"question": "hi", "answer": "zebra"}]}, extend=True)
+    assert "fewer than 5 rows, such as 'zebra'" in released.warnings[-1]
     answers = [agent.ask(q).answer for q in ("what is the interest rate", "I forgot my PIN")]
     assert answers == ["rate", "pin"]
     assert not any(
-        b"secret" in file.read_bytes() for file in agent.home.rglob("*") if file.is_file()
+        b"zebra" in file.read_bytes() for file in agent.home.rglob("*") if file.is_file()
     )
 
 

@@ -154,8 +154,8 @@ def test_releases_says_what_became_of_one_that_waited(agent):
 
 
 def test_a_release_in_a_newer_format_is_refused():
-    with pytest.raises(StorageError, match=r"format 2.*Upgrade"):
-        Manifest.load({"manifest.json": json.dumps({"format": 2}).encode()})
+    with pytest.raises(StorageError, match=r"format 3.*Upgrade"):
+        Manifest.load({"manifest.json": json.dumps({"format": 3}).encode()})
 
 
 def test_a_home_from_an_older_mlflow_is_backed_up_and_migrated(agent):
@@ -215,10 +215,10 @@ def test_a_learn_does_not_undo_a_rollback_that_overlaps_it(
 ):
     step = getattr(owner, moment)
 
-    def meanwhile(*arguments):
+    def meanwhile(*arguments, **options):
         monkeypatch.setattr(owner, moment, step)
         history.rollback(Registry(Home(agent.home), "default"))  # Another machine has no lock.
-        return step(*arguments)
+        return step(*arguments, **options)
 
     monkeypatch.setattr(owner, moment, meanwhile)
     data = f"again={domains['colour'] / 'train.jsonl'}"

@@ -44,6 +44,7 @@ def curve(agent, domain, key):
 def test_a_head_that_beats_its_lora_answers_and_the_lora_is_kept(learned, tmp_path):
     assert [domain.via for domain in learned.status().domains] == ["head", "head"]
     assert learned.ask("which bin is this", tiny.png("green", 99)).answer == "no"
+    assert learned.ask("which bin is this").confidence is None  # It has never seen such a row.
     learned.export(tmp_path / "out")
     assert (tmp_path / "out/experts/bank/adapter_model.safetensors").is_file()
     assert Agent(home=tmp_path / "out").ask("I forgot my PIN").answer == "pin"
