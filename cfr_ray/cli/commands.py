@@ -37,8 +37,10 @@ def demo(
     ),
 ) -> Result:
     """Learn three domains with real models, and see the earlier ones stay intact."""
-    from cfr_ray.workflows.demo import run_demo
+    from cfr_ray.workflows.demo import has_another_demo, run_demo
 
+    if has_another_demo(agent):
+        agent, data = Agent(f"{agent.name}-2", agent.home, progress=True), data / "2"
     return run_demo(agent, data)
 
 

@@ -51,7 +51,9 @@ class ExpertSet:
         if not (head := self.answering_of(route.expert).head):
             return self.fallback or "", 0.0
         (best,), (lead,) = head.predict(with_earlier_turn(row, np.array([route.leans])))
-        return head.answers[best], np.nan if head.needs_images and "image" not in row else float(lead)
+        return head.answers[best], np.nan if head.needs_images and "image" not in row else float(
+            lead
+        )
 
     def mix(self, route: Route) -> Mix:
         """A head cannot be blended, so its share goes to the other expert."""

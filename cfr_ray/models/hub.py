@@ -19,14 +19,11 @@ def pin(backbone: BackboneSettings) -> BackboneSettings:
     return backbone.model_copy(update={"model": model, "revision": revision})
 
 
-def pin_embedders(router: RouterSettings) -> RouterSettings:
-    """The same, and fetch them now, since a later domain may be learned with no hub."""
-    pinned = router.embedders
-    for key in ("text_embedder", "image_embedder"):
-        if name := pinned[key]:
-            found = _pinned(f"router.{key}", name, pinned[f"{key}_revision"], _EMBEDDER_FILES)
-            pinned[key], pinned[f"{key}_revision"] = found
-    return router.model_copy(update=pinned)
+def pin_embedder(router: RouterSettings, key: str) -> RouterSettings:
+    """The same, and fetch it now, since a later domain may be learned with no hub."""
+    named, revision = router.embedders, f"{key}_revision"
+    found = _pinned(f"router.{key}", named[key], named[revision], _EMBEDDER_FILES)
+    return router.model_copy(update=dict(zip((key, revision), found, strict=True)))
 
 
 def _pinned(

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from cfr_ray.config.requested import RequestedSettings
 from cfr_ray.config.settings import Settings
 from cfr_ray.errors import InputError, SettingsError
-from cfr_ray.models.hub import pin, pin_embedders
+from cfr_ray.models.hub import pin, pin_embedder
 from cfr_ray.registry.manifest import Release
 
 _EMBEDDERS = ("text_embedder", "image_embedder")
@@ -42,11 +42,15 @@ class CallSettings:
     def _pinned(self, defaults: Settings) -> Settings:
         """With no hub, an agent does without the embedders that nobody asked for by name."""
         backbone, router = pin(defaults.backbone), defaults.router
-        try:
-            router = pin_embedders(router)
-        except SettingsError as error:
-            named = [key for key in _EMBEDDERS if self.requested.asked(f"router.{key}")]
-            without = router.model_copy(update=dict.fromkeys({*_EMBEDDERS} - {*named}))
-            router = pin_embedders(without)
-            self.warnings.append(f"{error} So this agent routes on the backbone's views.")
+        for key in filter(router.embedders.get, _EMBEDDERS):
+            if self.requested.asked(f"router.{key}"):
+                router = pin_embedder(router, key)
+                continue
+            try:
+                if not self.warnings:  # The hub would only take as long again not to answer.
+                    router = pin_embedder(router, key)
+                    continue
+            except SettingsError as error:
+                self.warnings.append(f"{error} So this agent routes on the backbone's views.")
+            router = router.model_copy(update={key: None})
         return defaults.model_copy(update={"backbone": backbone, "router": router})

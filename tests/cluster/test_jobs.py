@@ -86,7 +86,10 @@ class Checkpoints:
         for path in sorted(self._cluster.files("cache")):
             if path.endswith("losses.json"):
                 # It may be replaced between the requests for its size and for its bytes.
-                with suppress(OSError, ValueError), self._cluster.bucket.open_input_stream(path) as file:
+                with (
+                    suppress(OSError, ValueError),
+                    self._cluster.bucket.open_input_stream(path) as file,
+                ):
                     newest[path.split("/")[5]] = len(json.loads(file.read()))
         for name, steps in newest.items():
             self.seen[name].append(steps)
