@@ -191,7 +191,7 @@ class Bench:
         """The same experts, with no head."""
         answering = {n: replace(each, head=None) for n, each in self.expert_set.answering.items()}
         without, accuracy = replace(self.expert_set, answering=answering), {}
-        for domain in self.agent.release.manifest.domains:
+        for domain in (each for each in self.agent.release.manifest.domains if each.is_trained):
             accuracy[domain.name] = domain.score.accuracy
             if domain.by_head:
                 samples = in_order(self.agent.rows(domain.name)[1])

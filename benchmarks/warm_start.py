@@ -24,7 +24,8 @@ def main() -> None:
     parser.add_argument("small", type=Path, nargs="+")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as home, Agent(home=home) as agent:
-        agent.learn(options.near / "train.jsonl", config="cpu-text", overrides=SETTINGS)
+        near = SETTINGS | {"train.max_steps": 100}
+        agent.learn(options.near / "train.jsonl", config="cpu-text", overrides=near)
         for folder in options.small:
             rows = [*map(json.loads, (folder / "train.jsonl").read_text().splitlines())]
             random.Random(0).shuffle(rows)

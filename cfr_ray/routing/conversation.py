@@ -18,6 +18,7 @@ _REFERS = re.compile(
     r"\b(it|its|that|this|these|those|they|them|there|one|again|instead|else|more|too"
     r"|image|picture|photo)\b"
 )
+_IMAGE = re.compile(r"\b(image|picture|photo)")
 _A_FEW_WORDS, _A_CLAUSE, _A_SENTENCE = 3, 5, 8
 # A system prompt of only these words is what clients send to every model.
 _STOCK = re.compile(
@@ -34,21 +35,27 @@ class Conversation:
     images: tuple[Picture, ...]
     """Of the latest turn that has any."""
     flags: dict[str, np.ndarray]
-    """The view `turn`: whether the last turn is a fragment, and whether the images are earlier."""
+    """The view `turn`: whether the last turn is a fragment, whether the images are in an earlier
+    one, and whether they go with `earlier`."""
 
 
 def read_conversation(sample: Sample) -> Conversation:
     asked = [turn for turn in sample.turns if turn.role == "user"]
     *before, last = [turn.text for turn in asked if turn.text] or [""]
     texts, fragment = {"text": last}, bool(before) and _is_fragment(last)
+    since = asked[-1:]
     if before and (fragment or _may_refer(last)):
         texts["earlier"] = next((t for t in reversed(before) if not _leans(t)), before[0])
+        at = max(n for n, turn in enumerate(asked[:-1]) if turn.text == texts["earlier"])
+        since = asked if _IMAGE.search(last[:400].lower()) else asked[at:]
     system = "\n".join(turn.text for turn in sample.turns if turn.role == "system")
     if not _STOCK.fullmatch(system.lower()):
         texts["system"] = system
     counts = [count for turn in asked if (count := turn.parts.count(None))]
     images = sample.images[-counts[-1] :] if counts else ()
-    flags = np.array([fragment, bool(images) and None not in asked[-1].parts], np.float32)
+    is_earlier = bool(images) and None not in asked[-1].parts
+    goes_with = is_earlier and any(None in turn.parts for turn in since)
+    flags = np.array([fragment, is_earlier, goes_with], np.float32)
     return Conversation(texts, images, {"turn": flags} if flags.any() else {})
 
 
@@ -83,12 +90,10 @@ def _leans(text: str) -> bool:
     )
 
 
-def turn_flags(features: Features) -> tuple[np.ndarray, np.ndarray]:
-    """Which rows end in a fragment, and which have their images in an earlier turn."""
-    flags = (
-        features["turn"] == 1 if "turn" in features else np.zeros((len(features["text"]), 2), bool)
-    )
-    return flags[:, 0], flags[:, 1]
+def turn_flags(features: Features) -> np.ndarray:
+    """[3, rows], as in `Conversation.flags`."""
+    flags: np.ndarray = features.get("turn", np.zeros((len(features["text"]), 3))) == 1
+    return flags.T
 
 
 def last_turn_alone(features: Features) -> Features:

@@ -43,16 +43,17 @@ class Judge:
             judged = self.rows(features)
             return judged, np.zeros(len(judged.scores), bool)
         alone = self.rows(last_turn_alone(features))
-        fragment, earlier_image = turn_flags(features)
+        fragment, earlier_image, goes_with_earlier = turn_flags(features)
         may_lean = present(features.get("earlier", np.full((len(fragment), 1), np.nan)))
         familiar = alone.at_best(alone.familiarity) >= 0
         leans = may_lean & np.where(fragment, ~alone.at_best(alone.typical), ~familiar)
+        if leans.any():
+            features = with_earlier_turn(features, leans)
+            alone = self.rows(last_turn_alone(features))
         sees = alone.at_best(self.arrays.get("image.domains", np.array(False)))
-        about_image = earlier_image & sees & (alone.at_best(alone.text_distances) < UNRELATED)
-        if not (again := leans | about_image).any():
-            return alone, leans
-        whole = self.rows(with_earlier_turn(features, leans))
-        return alone.where(again, whole), leans
+        about_image = sees & (alone.at_best(alone.text_distances) < UNRELATED)
+        shown = earlier_image & (about_image | (leans & goes_with_earlier))
+        return alone.where(shown, self.rows(features)) if shown.any() else alone, leans
 
     def rows(self, features: Features) -> Judgement:
         arrays, scoring = self.arrays, self.kind.score(self.arrays, features, self.domains)

@@ -35,7 +35,7 @@ def test_the_openai_client_chats_and_streams(server):
         == whole.choices[0].message.content
     )
     assert (chunks[-1].choices[0].finish_reason, last.usage) == ("length", whole.usage)
-    assert whole.cfr["expert"] is None
+    assert (whole.cfr["expert"], whole.cfr["via"], whole.cfr["confidence"]) == (None, "base", None)
     assert [model.id for model in server.openai.models.list()] == ["auto", "base", "bins", "colour"]
 
 

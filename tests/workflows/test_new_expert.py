@@ -59,6 +59,8 @@ def test_an_image_sent_earlier_counts_only_for_a_turn_that_is_about_it(learned):
     first = [*tiny.user("hello", tiny.png("blue", 99)), {"role": "assistant", "content": "hi"}]
     for last, answer in [("so which bin is it?", "word"), ("I forgot my PIN", "pin")]:
         assert learned.ask([*first, {"role": "user", "content": last}]).answer == answer
+    assert learned.ask([*first, *talk.chat("and why?")]).answer == "word"
+    assert learned.ask([*first, *talk.chat("I forgot my PIN", "pin", "and why?")]).answer == "pin"
 
 
 def test_the_papers_router_is_one_reroute_away(agent):
