@@ -51,7 +51,7 @@ class Answering:
         described, head = json.loads(files[_DESCRIPTION]), None
         if answers := described["head"]:
             arrays = safetensors.numpy.load(files[_HEAD])
-            needs_images = described.get("needs_images", False)
+            needs_images = described["needs_images"]
             head = Head(tuple(answers), arrays["weights"], arrays["biases"], needs_images)
         calibration = Calibration(*described["calibration"]) if described["calibration"] else None
         return cls(head, tuple(described["choices"]), calibration)

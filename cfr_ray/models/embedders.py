@@ -1,6 +1,5 @@
 """Small frozen models that give a row its views, so that routing needs no backbone."""
 
-import inspect
 import os
 from collections.abc import Sequence
 from functools import cached_property
@@ -10,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 import transformers
-from PIL import Image
 from torch.nn.functional import layer_norm, normalize
 
 from cfr_ray.config.settings import RouterSettings
@@ -19,6 +17,7 @@ from cfr_ray.data.sample import Sample
 from cfr_ray.errors import SettingsError
 from cfr_ray.models.hardware import pack_linear_layers
 from cfr_ray.models.hub import load
+from cfr_ray.models.vit import any_size_options, pixels_of
 from cfr_ray.routing.conversation import read_conversation
 
 Views = dict[str, np.ndarray]
@@ -45,8 +44,10 @@ class Embedders:
     @torch.inference_mode()
     def views(self, samples: Sequence[Sample]) -> list[Views]:
         """Each distinct text and image is embedded once."""
-        talks = [*map(read_conversation, samples)]
         rows: list[Views] = [{} for _ in samples]
+        if not self.settings.embedded_views:
+            return rows
+        talks = [*map(read_conversation, samples)]
         if self.settings.text_embedder:
             texts = self._embed_texts({text for talk in talks for text in talk.texts.values()})
             for row, talk in zip(rows, talks, strict=True):
@@ -86,16 +87,12 @@ class Embedders:
         Early blocks keep the textures and strokes that the last ones have learned to ignore.
         """
         found, digests = dict[bytes, torch.Tensor](), list(pictures)
-        size = (self.settings.image_embedder_size,) * 2
-        for batch in (
-            digests[at:][:_IMAGES_A_PASS] for at in range(0, len(digests), _IMAGES_A_PASS)
-        ):
+        size = self.settings.image_embedder_size
+        for at in range(0, len(digests), _IMAGES_A_PASS):
+            batch = digests[at : at + _IMAGES_A_PASS]
             processor, model, options = self._image
-            images = [
-                pictures[each].load().resize(size, Image.Resampling.BICUBIC) for each in batch
-            ]
-            array = (np.array(images) / 255 - processor.image_mean) / processor.image_std
-            pixels = torch.from_numpy(array).permute(0, 3, 1, 2).to(self._device, torch.float32)
+            images = [pictures[each].load() for each in batch]
+            pixels = pixels_of(images, size, processor).to(self._device, torch.float32)
             output = model(pixels, output_hidden_states=True, **options)
             blocks = output.hidden_states
             if blocks[-1].ndim != 3:
@@ -115,10 +112,7 @@ class Embedders:
     def _image(self) -> tuple[Any, Any, dict[str, bool]]:
         whole = self._load(transformers.AutoModel, "image")
         model = self._ready(getattr(whole, "vision_model", whole))
-        # ViT must be told to resize its position embeddings. DINOv2 always does.
-        resizes = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
-        options = {"interpolate_pos_encoding": True} if resizes else {}
-        return self._load(transformers.AutoImageProcessor, "image"), model, options
+        return self._load(transformers.AutoImageProcessor, "image"), model, any_size_options(model)
 
     def _load(self, loader: Any, kind: str) -> Any:
         key, named = f"{kind}_embedder", self.settings.embedders

@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,19 @@ from torch import Tensor, nn
 from cfr_ray.config.settings import Settings
 from cfr_ray.errors import SettingsError
 from cfr_ray.models.hub import pretrained
+
+
+def pixels_of(images: Sequence[Image.Image], size: int, processor: Any) -> Tensor:
+    """Resize whole, with no crop, and normalise as the model was trained."""
+    resized = [image.resize((size, size), Image.Resampling.BICUBIC) for image in images]
+    array = (np.array(resized) / 255 - processor.image_mean) / processor.image_std
+    return torch.from_numpy(array).permute(0, 3, 1, 2)
+
+
+def any_size_options(model: nn.Module) -> dict[str, bool]:
+    """ViT must be told to resize its position embeddings. DINOv2 always does."""
+    resizes = "interpolate_pos_encoding" in inspect.signature(model.forward).parameters
+    return {"interpolate_pos_encoding": True} if resizes else {}
 
 
 class Top(nn.Module):
@@ -64,16 +78,10 @@ class Vit:
         spaced = np.linspace(0, cut, settings.lear.taps + 2)[1:-1].round()
         self._tapped = set(spaced.tolist()) - {0}
         self.tap_width: int = config.hidden_size * len(self._tapped)
-        # ViT must be told to resize its position embeddings. DINOv2 always does.
-        resizes = "interpolate_pos_encoding" in inspect.signature(self.model.forward).parameters
-        self.options = {"interpolate_pos_encoding": True} if resizes else {}
+        self.options = any_size_options(self.model)
 
     def pixels(self, images: Sequence[Image.Image]) -> Tensor:
-        """Resize whole, with no crop, and normalise as the model was trained."""
-        size = self.size, self.size
-        array = np.array([image.resize(size, Image.Resampling.BICUBIC) for image in images]) / 255
-        array = (array - self._processor.image_mean) / self._processor.image_std
-        return torch.from_numpy(array).permute(0, 3, 1, 2).to(self.device, self.dtype)
+        return pixels_of(images, self.size, self._processor).to(self.device, self.dtype)
 
     def below(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         """Return the frozen blocks' output, and the taps [rows, tap_width].

@@ -49,10 +49,12 @@ def distance_quantiles(
         rest = replace(moments - Moments.of(rows[held]), groups=regroup(~held) if regroup else None)
         parts.append(_distance(*_own_shape(rest), rows[held]))
     quantiles = np.quantile(np.concatenate(parts), 1 - TAILS)
+    if regroup:
+        return np.asarray(quantiles)
     # Beyond the furthest row seen, take the tail to be exponential.
     decay = (quantiles[2] - quantiles[0]) / np.log(TAILS[0] / TAILS[2])
     unseen: np.ndarray = decay * np.log(1 / ((len(distinct) + 1) * TAILS)).clip(0)
-    return np.asarray(quantiles + unseen * (not regroup))
+    return np.asarray(quantiles + unseen)
 
 
 def solve_familiarity(moments: Moments, reject_rate: float) -> Arrays:
@@ -65,6 +67,8 @@ def solve_familiarity(moments: Moments, reject_rate: float) -> Arrays:
         typical = moments.quantiles[0]
         tail = -np.log(reject_rate or 1)
         limit = np.interp(tail, -np.log(TAILS), moments.quantiles) + 1e-3
+    if moments.groups:
+        typical, limit = max(typical, _SAME), max(limit, _REWORDED)
     arrays = {
         "own_centres": shape.centre,
         "own_axes": shape.axes.astype(np.float32),
@@ -73,8 +77,6 @@ def solve_familiarity(moments: Moments, reject_rate: float) -> Arrays:
         "limits": np.array(limit if reject_rate else np.inf),
     }
     if moments.groups:
-        arrays["typical"] = np.array(max(typical, _SAME))
-        arrays["limits"] = np.array(max(limit, _REWORDED) if reject_rate else np.inf)
         # A domain with too few rows to know its spread competes only for rows that are like them.
         arrays["reach"] = np.array(np.inf if len(moments.quantiles) else UNRELATED)
     return arrays

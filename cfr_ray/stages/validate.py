@@ -19,6 +19,7 @@ from cfr_ray.runtime import cache
 from cfr_ray.runtime.executor import Context
 from cfr_ray.runtime.loaded_model import LoadedModel
 from cfr_ray.stages.encoded_rows import EncodedRows
+from cfr_ray.stages.reduce import chunks
 
 _ROWS_PER_UNIT = 64
 
@@ -51,10 +52,8 @@ def validate(
         0, Router((), settings.router, {}), {"new": expert}, settings.generate.max_tokens
     )
     file = cache.save(context.scratch / os.urandom(8).hex(), alone)
-    parts = {
-        at: range(len(rows))[at:][:_ROWS_PER_UNIT] for at in range(0, len(rows), _ROWS_PER_UNIT)
-    }
-    work = [_Answer(file, at, rows.take(part)) for at, part in parts.items()]
+    parts = chunks(range(len(rows)), _ROWS_PER_UNIT)
+    work = [_Answer(file, part[0], rows.take(part)) for part in parts]
     found: dict[int, tuple[str, float]] = {}
     with context.progress.stage(f"{title}: validating", len(rows)) as advance:
         for first, answers in context.executor.stream(settings, work):

@@ -9,8 +9,6 @@ from cfr_ray.errors import InputError, SettingsError
 from cfr_ray.models.hub import pin, pin_embedder
 from cfr_ray.registry.manifest import Release
 
-_EMBEDDERS = ("text_embedder", "image_embedder")
-
 
 class CallSettings:
     def __init__(
@@ -42,7 +40,7 @@ class CallSettings:
     def _pinned(self, defaults: Settings) -> Settings:
         """With no hub, an agent does without the embedders that nobody asked for by name."""
         backbone, router = pin(defaults.backbone), defaults.router
-        for key in filter(router.embedders.get, _EMBEDDERS):
+        for key in [f"{view}_embedder" for view in router.embedded_views]:
             if self.requested.asked(f"router.{key}"):
                 router = pin_embedder(router, key)
                 continue

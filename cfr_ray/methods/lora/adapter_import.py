@@ -48,10 +48,10 @@ def import_adapter(files: Files, prompter: Prompter) -> tuple[Files, list[str]]:
     except _UnfitError as error:
         raise InputError(f"--adapter does not fit {prompter.settings.model}: {error}.") from None
     warnings = _other_base(config, prompter.settings.model)
-    tensors = {PREFIX + name: tensor.contiguous().clone() for name, tensor in tensors.items()}
-    if files.keys() == {CONFIG_FILE, WEIGHTS_FILE} and tensors.keys() == stored.keys():
+    names = list(tensors)
+    if files.keys() == {CONFIG_FILE, WEIGHTS_FILE} and {PREFIX + n for n in names} == stored.keys():
         return files, warnings
-    names = [key.removeprefix(PREFIX) for key in tensors]
+    tensors = {PREFIX + name: tensor.contiguous().clone() for name, tensor in tensors.items()}
     config["target_modules"] = layer_pattern(
         [n.partition(".lora_")[0] for n in names if ".lora_" in n]
     )
