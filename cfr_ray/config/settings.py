@@ -3,10 +3,11 @@
 import io
 import re
 from string import Formatter
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     PositiveFloat,
@@ -37,6 +38,14 @@ DType = Literal["auto", "float32", "bfloat16", "float16"]
 ScorerName = Literal[
     "exact", "any", "choice", "numeric", "dcl-rs", "dcl-med", "dcl-ad", "dcl-sci", "dcl-fin"
 ]
+
+
+def _split_at_commas(value: object) -> object:
+    return [*filter(None, map(str.strip, value.split(",")))] if isinstance(value, str) else value
+
+
+TextList = Annotated[tuple[str, ...], BeforeValidator(_split_at_commas)]
+"""A list, which `--set` gives with commas between its items."""
 
 
 class Section(BaseModel):
@@ -242,7 +251,7 @@ class GenerateSettings(Section):
 class DataSettings(Section):
     columns: dict[ColumnRole, str] = {}
     """The key for a role, as in `data.columns.answer=diagnosis`. Commas join several."""
-    ignore: tuple[str, ...] = ()
+    ignore: TextList = ()
     """Keys to leave out with no warning, as in `data.ignore=mask,notes`."""
     template: str | None = None
     """Builds the question from any keys, as in `{context}\\n\\n{question}`."""
@@ -266,11 +275,6 @@ class DataSettings(Section):
     """When a test answer counts as right."""
     tolerance: float = Field(default=0.05, ge=0)
     """The relative error that the numeric scorer allows."""
-
-    @field_validator("ignore", mode="before")
-    @classmethod
-    def _split(cls, keys: object) -> object:
-        return [*filter(None, map(str.strip, keys.split(",")))] if isinstance(keys, str) else keys
 
     @field_validator("roles")
     @classmethod
@@ -318,6 +322,10 @@ class ServeSettings(Section):
     """Time between looks at the alias."""
     allow_no_key: bool = False
     """Answer beyond loopback without CFR_API_KEY."""
+    hosts: TextList = ()
+    """Further names by which callers reach a server that has no key, such as a proxy's."""
+    origins: TextList = ()
+    """The web pages that may call from a browser, such as `https://shop.example`."""
     body_seconds: PositiveFloat = 10
     """How long an upload may pause. A whole body may take twelve times as long."""
     upstream: str | None = None

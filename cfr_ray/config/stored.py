@@ -17,6 +17,8 @@ _ADDED: dict[str, dict[str, Any]] = {
     "data": {"ignore": [], "template": None, "roles": {}, "lists": "auto", "option_number": "auto"},
     "generate": {"cache_tokens": None, "prefill_tokens": None},
     "serve": {
+        "hosts": [],
+        "origins": [],
         "body_seconds": 10.0,
         "upstream": None,
         "upstream_dir": None,

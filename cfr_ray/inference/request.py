@@ -42,6 +42,8 @@ class Request:
     warnings: list[str] = field(default_factory=list)
     refusal: str | None = None
     """The fallback, where the answer had to have a shape that the fallback lacks."""
+    force: bool = False
+    """Let the expert answer, even if the question is unfamiliar or lacks its image."""
     _lead: float | None = None
     _past_its_head: bool = False
 
