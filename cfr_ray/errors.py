@@ -33,6 +33,18 @@ class NotFoundError(InputError):
     code = "not_found"
 
 
+class EndedError(NotFoundError):
+    """The release existed, but `gc` or a purge has deleted its files.
+
+    `purged` says that it held, or may have held, a domain that has been purged since.
+    Whoever still has such a release in memory must stop answering from it.
+    """
+
+    def __init__(self, message: str, purged: bool = False) -> None:
+        super().__init__(message)
+        self.purged = purged
+
+
 class TrainingError(CfrError):
     """Training failed, so nothing was released."""
 

@@ -8,7 +8,15 @@ from cfr_ray.errors import InputError, NotFoundError
 from cfr_ray.registry.damage import require_whole
 from cfr_ray.registry.manifest import Release
 from cfr_ray.registry.review import WAITING
-from cfr_ray.registry.store import CHALLENGER, CHAMPION, ENDED_TAG, MANIFEST_TAG, Registry, pages
+from cfr_ray.registry.store import (
+    CHALLENGER,
+    CHAMPION,
+    ENDED_TAG,
+    MANIFEST_TAG,
+    PURGED,
+    Registry,
+    pages,
+)
 from cfr_ray.registry.tracking import runs_tagged
 from cfr_ray.results import Collected, ReleaseSummary
 
@@ -112,7 +120,14 @@ def end_release(registry: Registry, number: int, why: str) -> None:
 
 
 def was_purged(registry: Registry, name: str) -> bool:
-    return any(v.tags.get(ENDED_TAG) == f"{name} was purged." for v in versions(registry))
+    return any(v.tags.get(ENDED_TAG) == name + PURGED for v in versions(registry))
+
+
+def mark_purged(registry: Registry, name: str) -> None:
+    """Mark the releases that had already ended, since a server may have the domain from one."""
+    for version in versions(registry):
+        if not version.tags.get(ENDED_TAG, PURGED).endswith(PURGED):
+            end_release(registry, int(version.version), name + PURGED)
 
 
 def sweep(registry: Registry, other_runs: Sequence[str] = ()) -> tuple[int, list[str]]:

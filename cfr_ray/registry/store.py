@@ -13,7 +13,7 @@ from mlflow.exceptions import MlflowException
 
 from cfr_ray.config.verbosity import is_verbose
 from cfr_ray.data.weights import Files
-from cfr_ray.errors import InputError, NotFoundError, StorageError
+from cfr_ray.errors import EndedError, InputError, NotFoundError, StorageError
 from cfr_ray.registry.artifacts import Artifacts, DiskShelf, MlflowShelf, Shelf
 from cfr_ray.registry.embedded import EXPERIMENT_PREFIX, artifact_root, compact, open_store
 from cfr_ray.registry.home import Home
@@ -22,6 +22,8 @@ from cfr_ray.registry.unsupported import refuse_unsupported
 
 CHAMPION, CHALLENGER = "champion", "challenger"
 MANIFEST_TAG, ENDED_TAG = "cfr.manifest", "cfr.ended"
+PURGED = " was purged."
+"""How the reason in `ENDED_TAG` ends, if the release held a purged domain."""
 _ARTIFACTS_TAG = "cfr.artifacts_run"
 
 
@@ -106,8 +108,8 @@ class Registry:
             version = _unless_missing(client.get_model_version, self.agent, str(number))
         if version is None or MANIFEST_TAG not in version.tags:
             raise NotFoundError(f"Agent {self.agent} has no release {number}.")
-        if ENDED_TAG in version.tags:
-            raise NotFoundError(f"Release {number} has ended: {version.tags[ENDED_TAG]}")
+        if why := version.tags.get(ENDED_TAG):
+            raise EndedError(f"Release {number} has ended: {why}", why.endswith(PURGED))
         files = self.artifacts.read(version.tags[MANIFEST_TAG], f"release {number}")
         return Release(number, Manifest.load(files), self.artifacts)
 

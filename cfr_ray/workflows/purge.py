@@ -5,7 +5,7 @@ from dataclasses import replace
 from cfr_ray.config.settings import Settings
 from cfr_ray.errors import CfrError, NotFoundError
 from cfr_ray.registry.comparisons import runs_comparing
-from cfr_ray.registry.history import end_release, live_releases, sweep, was_purged
+from cfr_ray.registry.history import end_release, live_releases, mark_purged, sweep, was_purged
 from cfr_ray.registry.manifest import Release
 from cfr_ray.registry.store import CHALLENGER, CHAMPION, Registry
 from cfr_ray.results import Purge
@@ -38,6 +38,7 @@ def purge(
                 cache.clear_dead_runs()
             except (OSError, CfrError) as error:
                 left.append(f"Its checkpoints in {settings.cache.dir} ({error}).")
+        mark_purged(registry, name)
         for release in holders:
             end_release(registry, release.number, f"{name} was purged.")
         _, unreached = sweep(registry, runs_comparing(registry, name))
