@@ -34,6 +34,8 @@ class Sampling:
     constraint: Constraint | None = None
     tools: tuple[str, ...] = ()
     """Those that the answer may call, as in `Sample.tools`."""
+    strict_tools: tuple[str, ...] = ()
+    """The names of those whose calls must fit their schema even when no call is required."""
     must_call: bool = False
     several_calls: bool = True
 

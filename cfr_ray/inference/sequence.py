@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cfr_ray.errors import InputError
 from cfr_ray.inference.constraint import matcher
-from cfr_ray.inference.grammar import CUT_SHORT, allowed_tokens, closing_tokens
+from cfr_ray.inference.grammar import allowed_tokens
 from cfr_ray.inference.runner import Generation, Logprob
 from cfr_ray.inference.sampling import Sampler
 
@@ -20,6 +20,10 @@ if TYPE_CHECKING:
     from cfr_ray.models.prompts import Prompter
 
 NO_TOOLS = "The model's chat template has no tools, so their descriptions were left out."
+FIRST_CALL_ONLY = "The model made several calls. Only the first is given."
+NOT_STRICT = (
+    "A strict tool was called in a way that could not be held to its schema. Check the call."
+)
 
 
 class Vocabulary:
@@ -55,9 +59,10 @@ class TokenSequence:
         self._sampler, self._context = Sampler(sampling, prompt), prompt[-4:] if raw else []
         self._stops = () if sampling.is_constrained else sampling.stop
         self._matcher = self._matcher_for(vocabulary, raw=raw)
-        self._bytes = (
-            vocabulary.tokenizer if self._matcher or sampling.logprobs is not None else None
-        )
+        self._call_matcher = self._call_matcher_for(vocabulary)
+        """It becomes `_matcher` if the model begins a call of its own accord."""
+        needs_bytes = self._matcher or self._call_matcher or sampling.logprobs is not None
+        self._bytes = vocabulary.tokenizer if needs_bytes else None
         choices = [expert.choices for expert, _ in generation.mix]
         is_closed = choices and all(choices) and not (self._matcher or raw)
         self._tree: dict[int, Any] = (
@@ -81,6 +86,8 @@ class TokenSequence:
         if self._matcher and not ended:
             self._matcher.consume_token(token)
             ended = self._matcher.is_stopped() and not self._matcher.is_error()
+        elif self._call_matcher and not ended:
+            self._hold_a_begun_call(text)
         if cuts := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self._finish(text[: min(cuts)], "stop")
         elif ended:
@@ -89,7 +96,7 @@ class TokenSequence:
             if self.budget < (sampling.max_tokens or 0):
                 limit = f"{self._prompter.limit:,} tokens with the prompt (backbone.max_tokens)"
                 generation.warnings.append(f"The answer was cut at the limit of {limit}.")
-            self._finish(self._closed(text), "length")
+            self._finish(text, "length")
         else:
             text = _settled(text, self._stops)
             generation.text = self._prompter.calls.settled(text) if sampling.tools else text
@@ -105,13 +112,31 @@ class TokenSequence:
             )
         return None
 
+    def _call_matcher_for(self, vocabulary: Vocabulary) -> LLMatcher | None:
+        sampling = self.generation.sampling
+        if self._matcher or not sampling.strict_tools:
+            return None
+        grammar = self._prompter.calls.grammar(
+            sampling.tools, several=sampling.several_calls, strict=sampling.strict_tools
+        )
+        return matcher(vocabulary.tokenizer, grammar, "tool's schema")
+
+    def _hold_a_begun_call(self, text: str) -> None:
+        assert self._call_matcher and self._bytes
+        if (begun := self._prompter.calls.begun(text)) is not None:
+            ids = self._prompter.calls.token_ids(begun, self._bytes.greedy_tokenize)
+            if self._call_matcher.try_consume_tokens(ids) == len(ids):
+                self._matcher = self._call_matcher
+            self._call_matcher = None
+
     def _allowed(self, size: int) -> Tensor | None:
         if self._matcher:
             return torch.from_numpy(allowed_tokens(self._matcher)[:size].nonzero()[0])
         return torch.tensor([*self._tree]) if self._tree else None
 
     def _text(self, ids: list[int]) -> str:
-        if self._matcher and self._bytes and not self.generation.sampling.must_call:
+        sampling = self.generation.sampling
+        if sampling.constraint and self._bytes and not sampling.must_call:
             text = self._bytes.decode_str(ids)  # Exactly what the grammar has seen.
             return text if self._context else text.removeprefix(" ")
         if not self._context:
@@ -119,21 +144,17 @@ class TokenSequence:
         decode = self._prompter.decode
         return decode(self._context + ids)[len(decode(self._context)) :]
 
-    def _closed(self, text: str) -> str:
-        if not (self._matcher and self._bytes) or self._matcher.is_accepting():
-            return text
-        if (rest := closing_tokens(self._matcher, self._bytes, text)) is None:
-            raise InputError("No answer of the required shape fits max_tokens.")
-        self.generation.warnings.append(CUT_SHORT)
-        return self._text(self.ids + rest)
-
     def _finish(self, text: str, reason: str) -> None:
         generation, sampling = self.generation, self.generation.sampling
         if sampling.tools:
-            text, calls = self._prompter.calls.parse(text, sampling.tools)
+            form = self._prompter.calls
+            parse = form.parse_cut if reason == "length" else form.parse
+            text, calls = parse(text, sampling.tools)
+            if not self._matcher and any(call.name in sampling.strict_tools for call in calls):
+                generation.warnings.append(NOT_STRICT)
             generation.calls = calls if sampling.several_calls else calls[:1]
             if len(calls) > len(generation.calls):
-                generation.warnings.append("The model made several calls. Only the first is given.")
+                generation.warnings.append(FIRST_CALL_ONLY)
         generation.text, generation.finish_reason = text, reason
 
     def _logprob(self, logprobs: Tensor, token: int, rivals: int) -> Logprob:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -60,6 +60,43 @@ class CallFormat:
                 break
         return ((content + text[done:]).rstrip(), tuple(calls)) if calls else (text, ())
 
+    def parse_cut(self, text: str, tools: Sequence[str]) -> tuple[str, tuple[ToolCall, ...]]:
+        """Like `parse`, for an answer that reached its length limit.
+
+        The last call's arguments may be unfinished. A call that is cut before them stays content.
+        """
+        content, whole = self.parse(text, tools)
+        start, named, middle = self.body.partition(ARGUMENTS)[0].partition(NAME)
+        if not (named and (opened := self._opening.search(content))):
+            return content, whole
+        names = {_function(tool)["name"] for tool in tools}
+        head = re.compile(rf"{_loosely(start)}\s*([\w.:/-]+)\s*{_loosely(middle)}\s*")
+        calls, begun = list[ToolCall](), head.match(content, opened.end())
+        while begun and begun[1] in names:
+            found = json_at(content, begun.end())
+            calls.append(ToolCall(begun[1], dumped(found[0]) if found else content[begun.end() :]))
+            begun = head.search(content, found[1]) if found else None
+        return content[: opened.start()].rstrip() if calls else content, (*whole, *calls)
+
+    def begun(self, text: str) -> str | None:
+        """Return the call that an unfinished answer has begun, spaced as `grammar` expects.
+
+        None if it has begun none. Bare JSON counts from its first key, such as `{"name`.
+        """
+        lead = self.opening
+        if not self.is_marked:
+            lead += self.body.partition(NAME)[0].rstrip('": ')
+        start = "" if self.is_marked else r"\A\s*"
+        found = re.search(start + _loosely(lead), text) if lead.strip() else None
+        return lead.rstrip() + text[found.end() :] if found else None
+
+    def token_ids(self, text: str, tokenize: Callable[[str], list[int]]) -> list[int]:
+        """Return the ids that spell `text` for `grammar`. `tokenize` spells its ordinary parts."""
+        ids = []
+        for piece in _split_at(self.tokens, text):
+            ids += [self.tokens[piece]] if piece in self.tokens else tokenize(piece)
+        return ids
+
     def settled(self, text: str) -> str:
         """The start of an unfinished answer that is content, however the answer goes on."""
         marker = _PIECE.findall(self.opening + "{")[0]
@@ -69,8 +106,13 @@ class CallFormat:
         begun = [] if found else [n for n in range(len(marker)) if text.endswith(marker[:n])]
         return text[: len(text) - max(begun, default=0)].rstrip()
 
-    def grammar(self, tools: Sequence[str], *, several: bool) -> str:
-        """For llguidance: a call of one of these tools or, with `several`, any number but none."""
+    def grammar(
+        self, tools: Sequence[str], *, several: bool, strict: Collection[str] | None = None
+    ) -> str:
+        """For llguidance: a call of one of these tools or, with `several`, any number but none.
+
+        With `strict`, only the tools of these names are held to their schemas.
+        """
         if not (functions := [*map(_function, tools)]):
             raise DataError("no tools: a call needs at least one")
         more = f"({self._symbols(self.joint)} call)*" if several else ""
@@ -81,7 +123,9 @@ class CallFormat:
         for number, function in enumerate(functions):
             body = self.body.replace(NAME, self._name(function["name"]))
             rules.append(f"call_{number}: {self._symbols(body, f'arguments_{number}')}")
-            schema = arguments_schema(tools[number]) | {"x-guidance": JSON_OPTIONS}
+            is_held = strict is None or function["name"] in strict
+            schema = arguments_schema(tools[number]) if is_held else {"type": "object"}
+            schema |= {"x-guidance": JSON_OPTIONS}
             rules.append(f"arguments_{number}: %json {json.dumps(schema)}")
         return json.dumps({"grammars": [{"lark_grammar": "\n".join(rules)}]})
 
@@ -128,9 +172,14 @@ class CallFormat:
         """As a rule's right side. llguidance matches an added token only by its id."""
         known = {ARGUMENTS: arguments, ID: f"/{ID_PATTERN}/"}
         known |= {token: f"<[{number}]>" for token, number in self.tokens.items()}
-        longest_first = sorted(known, key=len, reverse=True)
-        pieces = filter(None, re.split(f"({'|'.join(map(re.escape, longest_first))})", text))
+        pieces = _split_at(known, text)
         return " ".join(known.get(each) or json.dumps(each, ensure_ascii=False) for each in pieces)
+
+
+def _split_at(marks: Collection[str], text: str) -> list[str]:
+    """Return the text in pieces, with each of these marks as a piece of its own."""
+    pattern = "|".join(map(re.escape, sorted(marks, key=len, reverse=True)))
+    return [*filter(None, re.split(f"({pattern})", text) if marks else [text])]
 
 
 def _loosely(text: str) -> str:

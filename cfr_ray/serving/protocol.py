@@ -1,5 +1,6 @@
 """What passes between the ingress and a replica."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +25,13 @@ class ApiError(Exception):
         }
 
 
+def no_release(problems: Iterable[str]) -> ApiError:
+    """The error of a server whose release has ended."""
+    causes = "".join(f": {problem}" for problem in [*problems][-1:])
+    message = f"The server has no release to answer from{causes}. Start it on another release."
+    return ApiError(503, "release_ended", message)
+
+
 @dataclass(frozen=True)
 class Question:
     samples: tuple[Sample, ...]
@@ -37,6 +45,8 @@ class Question:
     warnings: tuple[str, ...] = ()
     user: str | None = None
     """The caller's own name for whoever asks. It decides between a champion and its canary."""
+    force: bool = False
+    """Let the expert answer, even if the question is unfamiliar or lacks its image."""
 
 
 @dataclass(frozen=True)
@@ -65,7 +75,8 @@ class Update:
 @dataclass(frozen=True)
 class ReplicaState:
     name: str
-    release: int
+    release: int | None
+    """None if it has no release that it may answer from. Then `problems` says why."""
     experts: list[str]
     merged_into: dict[str, str]
     has_base: bool

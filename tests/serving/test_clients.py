@@ -8,6 +8,8 @@ import pytest
 import torch
 from pydantic import BaseModel, ConfigDict, Field
 
+from cfr_ray.inference.request import Request
+from cfr_ray.serving.api.classify import ClassifyBody
 from tests import tiny
 from tests.plain import Plain
 from tests.serving.conftest import SORRY
@@ -77,6 +79,7 @@ def test_neutral_values_change_nothing(api):
         ({"structured_outputs": {"grammar": "a"}}, "structured_outputs.grammar is not supported"),
         ({"guided_choice": ["a"], "response_format": {"type": "json_object"}}, "one constraint"),
         ({"tools": [WAIT], "tool_choice": SEND}, "send is not among the tools"),
+        ({"tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [WAIT]}}, "not among"),
         ({"tool_choice": "required"}, "there are no tools"),
         ({"tools": [{"type": "web_search"}]}, "tools.0.type"),
     ],
@@ -138,7 +141,9 @@ def test_parse_gives_a_pydantic_model(api, asked):
     reply = api.openai.chat.completions.parse(**asked, response_format=Parcel)
     assert isinstance(reply.choices[0].message.parsed, Parcel)
     cut = chat(api, **asked, response_format={"type": "json_object"}, max_tokens=3, stop='"')
-    assert isinstance(json.loads(content(cut)), dict)
+    assert (cut["choices"][0]["finish_reason"], content(cut).strip()[0]) == ("length", "{")
+    with pytest.raises(json.JSONDecodeError):
+        json.loads(content(cut))
 
 
 @pytest.mark.parametrize("spelling", [{"guided_choice": ["left", "right"]}, "structured_outputs"])
@@ -188,9 +193,66 @@ def test_a_required_call_fits_its_schema_and_its_result_goes_back(api):
         model="base", messages=[*BASE["messages"], choice.message, result]
     )
     assert later.usage.prompt_tokens > 50 and later.cfr["warnings"] == []
-    cut = chat(api, tools=[SEND], tool_choice="required", max_tokens=2)["choices"][0]
-    assert Parcel.model_validate_json(cut["message"]["tool_calls"][0]["function"]["arguments"])
-    assert cut["finish_reason"] == "length"
+    length = chat(api, **asked)["usage"]["completion_tokens"] - 20
+    cut = chat(api, **asked, max_tokens=length)["choices"][0]
+    begun = cut["message"]["tool_calls"][0]["function"]["arguments"]
+    assert (cut["finish_reason"], begun[0], "}" in begun) == ("length", "{", False)
+
+
+def test_allowed_tools_limit_the_call_in_both_shapes(api):
+    for name, tool in {"send": SEND, "wait": WAIT}.items():
+        named = {"type": "function", "function": {"name": name}}
+        choice = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [named]}}
+        reply = chat(api, tools=[SEND, WAIT], tool_choice=choice, parallel_tool_calls=False)
+        assert reply["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == name
+        flat = [{"type": "function", **each["function"]} for each in (SEND, WAIT)]
+        choice = {"type": "allowed_tools", "mode": "required"}
+        choice["tools"] = [{"type": "function", "name": tool["function"]["name"]}]
+        response = api.openai.responses.create(
+            model="base", input="say", tools=flat, tool_choice=choice, parallel_tool_calls=False
+        )
+        openai.types.responses.ToolChoiceAllowed.model_validate(response.to_dict()["tool_choice"])
+        assert response.output[0].name == name
+
+
+def test_strict_and_force_reach_the_request(api, monkeypatch):
+    seen, take = [], Request.take
+    monkeypatch.setattr(Request, "take", lambda self, route: (seen.append(self), take(self, route)))
+    strict = {"type": "function", "function": SEND["function"] | {"strict": True}}
+    reply = chat(api, tools=[WAIT | {"defer_loading": True}, strict], force=True)
+    assert (seen[-1].sampling.strict_tools, seen[-1].force) == (("send",), True)
+    assert "fields of the tools were left out: defer_loading" in reply["cfr"]["warnings"][0]
+    bodies = {"route": BASE, "responses": {"input": "say"}, "completions": {"prompt": "say"}}
+    for path, body in bodies.items():
+        for force in (False, True):
+            api.http.post(f"/v1/{path}", json=body | {"force": force}).raise_for_status()
+            assert seen[-1].force is force
+    assert ClassifyBody(messages=PIN, force=True).question().force
+
+
+def test_an_earlier_refusal_is_read_as_the_assistants_text(api):
+    def after(**said):
+        reply = chat(api, messages=[*PIN, {"role": "assistant", **said}, *user("say")])
+        return content(reply), reply["usage"]["prompt_tokens"], reply["cfr"]["warnings"]
+
+    part = {"type": "refusal", "refusal": SORRY}
+    assert after(content=[part]) == after(refusal=SORRY) == after(content=SORRY)
+
+
+def test_responses_take_reasoning_that_asks_for_none_and_earlier_reasoning_items(api):
+    plain = api.openai.responses.create(model="base", input="say")
+    item = {"type": "reasoning", "id": "rs_1", "summary": [{"type": "summary_text", "text": "hm"}]}
+    response = api.openai.responses.create(
+        model="base",
+        input=[item, {"role": "user", "content": "say"}],
+        reasoning={"effort": None, "summary": "auto", "generate_summary": None},
+        include=["web_search_call.results"],
+        truncation="auto",
+    )
+    assert response.output_text == plain.output_text
+    assert "reasoning items were left out" in response.cfr["warnings"][0]
+    with pytest.raises(openai.BadRequestError, match="reasoning is not supported"):
+        api.openai.responses.create(model="base", input="say", reasoning={"effort": "high"})
 
 
 def test_completions_go_on_from_the_text_as_plain_generate_does(api, llava):

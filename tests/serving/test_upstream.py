@@ -11,8 +11,12 @@ import pytest
 from PIL import Image
 
 from cfr_ray import Agent, InputError, Settings
+from cfr_ray.data.encoded import Encoded
+from cfr_ray.inference.runner import Generation, Sampling
+from cfr_ray.models.tool_calls import CallFormat
 from cfr_ray.registry.home import Home
 from cfr_ray.serving.upstream import forwarder
+from cfr_ray.serving.upstream.reply_stream import ReplyStream
 from tests import tiny
 from tests.processes import wait_until
 from tests.serving.local import serving
@@ -92,7 +96,11 @@ def test_shapes_and_calls_hold_upstream_too(front, vllm):
     parsed = front.openai.responses.parse(model="base", input="say", text_format=Parcel)
     assert parsed.output_parsed.count == 1
     cut = chat(front, structured_outputs={"json": Parcel.model_json_schema()}, max_tokens=5)
-    assert Parcel.model_validate_json(content(cut)) and "filler" in cut["cfr"]["warnings"][0]
+    assert cut["choices"][0]["finish_reason"] == "length"
+    assert parsed.output_text.startswith(content(cut)) and parsed.output_text != content(cut)
+    cut = chat(front, tools=[SEND], tool_choice=SEND, max_tokens=5)["choices"][0]
+    begun = cut["message"]["tool_calls"][0]["function"]["arguments"]
+    assert parsed.output_text.startswith(begun) and parsed.output_text != begun
     several = {"tools": [SEND, WAIT], "tool_choice": "required"}
     with pytest.raises(openai.BadRequestError, match="requires --tool-call-parser"):
         front.openai.chat.completions.create(**BASE, **several)
@@ -101,6 +109,16 @@ def test_shapes_and_calls_hold_upstream_too(front, vllm):
         (call,) = chat(front, **fields)["choices"][0]["message"]["tool_calls"]
         assert call["function"]["name"] == "send"
         assert Parcel.model_validate_json(call["function"]["arguments"])
+
+
+def test_a_call_that_upstream_did_not_hold_to_a_strict_schema_says_so():
+    sampling = Sampling(tools=(json.dumps(SEND),), strict_tools=("send",))
+    made = Generation(Encoded({}), (), sampling)
+    reply = ReplyStream(made, Mock(calls=CallFormat(native=True)))
+    call = {"index": 0, "function": {"name": "send", "arguments": "{}"}}
+    reply.take({"choices": [{"delta": {"tool_calls": [call]}, "finish_reason": "tool_calls"}]})
+    reply.finish()
+    assert made.calls[0].name == "send" and "strict had no effect" in made.warnings[0]
 
 
 def test_a_typed_control_token_stays_text(front, vllm):

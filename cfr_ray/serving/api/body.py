@@ -11,14 +11,17 @@ MAX_VALUES = 200_000
 """Commas and opening brackets, which bound the values that parsing would have to build."""
 # Accepted at any value, since they cannot change an answer.
 _IGNORED = {
+    "max_tool_calls",  # It counts only OpenAI's built-in tools.
     "metadata",
     "prediction",
+    "prompt_cache_breakpoint",
     "prompt_cache_key",
     "prompt_cache_options",
     "prompt_cache_retention",
     "request_id",
     "safety_identifier",
     "service_tier",
+    "storage_routing",
     "store",
     "user",
 }
@@ -32,15 +35,23 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "include_reasoning": (True, False),
     "length_penalty": (1,),
     "modalities": (["text"], []),
-    "reasoning": ({}, {"effort": "none"}),
     "reasoning_effort": ("none", ""),
     "skip_special_tokens": (True,),
     "spaces_between_special_tokens": (True,),
     "thinking": (False, {"type": "disabled"}),
-    "truncation": ("disabled",),
+    "truncation": ("disabled", "auto"),  # An input that is too long gets an error either way.
     "typical_p": (1,),
     "verbosity": ("medium",),
 }
+_SUMMARIES = ("auto", "concise", "detailed")
+_NO_REASONING = {
+    "context": ("auto", "current_turn", "all_turns"),
+    "effort": ("none",),
+    "generate_summary": _SUMMARIES,
+    "mode": ("standard",),
+    "summary": _SUMMARIES,
+}
+"""The values within `reasoning` that a model which does not reason can meet."""
 
 
 class Fields(BaseModel):
@@ -58,10 +69,16 @@ class Fields(BaseModel):
         return [
             name[:100]
             for name, value in (self.model_extra or {}).items()
-            if value is not None
-            and name not in _IGNORED
-            and value not in _NEUTRAL.get(name, _NOTHING)
+            if value is not None and name not in _IGNORED and not _asks_for_nothing(name, value)
         ]
+
+
+def _asks_for_nothing(name: str, value: Any) -> bool:
+    if isinstance(value, dict):
+        value = {key: each for key, each in value.items() if each is not None}
+        if name == "reasoning":
+            return all(each in _NO_REASONING.get(key, ()) for key, each in value.items())
+    return value in _NEUTRAL.get(name, _NOTHING)
 
 
 Body = TypeVar("Body", bound=Fields)

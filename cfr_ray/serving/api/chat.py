@@ -27,9 +27,15 @@ class ChatBody(Options, ToolOptions):
         sampling = self.sampling(self.max_completion_tokens or self.max_tokens, rivals)
         sample, sampling = self.with_tools(to_sample(self.messages), sampling)
         sampling, warnings = settle_conflicts(sampling)
-        warnings += left_out(self.messages)
+        warnings += left_out(self.messages) + self.tool_warnings()
         return Question(
-            (sample,), self.model, sampling, self.n or 1, warnings=tuple(warnings), user=self.caller
+            (sample,),
+            self.model,
+            sampling,
+            self.n or 1,
+            warnings=tuple(warnings),
+            user=self.caller,
+            force=bool(self.force),
         )
 
     def reply(self, identity: str, updates: Sequence[Update]) -> Json:

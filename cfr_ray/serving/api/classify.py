@@ -14,6 +14,7 @@ from cfr_ray.serving.protocol import ApiError, Question, Update
 class ClassifyBody(Fields):
     ID_PREFIX: ClassVar[str] = "class-"
     model: str = AUTO
+    force: bool | None = None
     image: str | None = None
     messages: Messages | None = None
     top_k: int = Field(5, ge=1)
@@ -24,7 +25,12 @@ class ClassifyBody(Fields):
         messages = self.messages or [Message(role="user", content=[ImagePart.of(self.image or "")])]
         warnings = tuple(left_out(messages))
         return Question(
-            (to_sample(messages),), self.model, classify=True, warnings=warnings, user=self.caller
+            (to_sample(messages),),
+            self.model,
+            classify=True,
+            warnings=warnings,
+            user=self.caller,
+            force=bool(self.force),
         )
 
     def reply(self, identity: str, update: Update) -> Json:

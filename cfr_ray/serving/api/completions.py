@@ -33,7 +33,13 @@ class CompletionBody(Options):
         samples = tuple(Sample((Turn("user", (text,)),), raw=True) for text in self._prompts)
         sampling, warnings = settle_conflicts(self.sampling(self.max_tokens, self._rivals))
         return Question(
-            samples, self.model, sampling, self.n or 1, warnings=tuple(warnings), user=self.caller
+            samples,
+            self.model,
+            sampling,
+            self.n or 1,
+            warnings=tuple(warnings),
+            user=self.caller,
+            force=bool(self.force),
         )
 
     def reply(self, identity: str, updates: Sequence[Update]) -> Json:

@@ -25,6 +25,11 @@ class TextPart(Fields):
     text: str
 
 
+class _RefusalPart(Fields):
+    type: Literal["refusal"]
+    refusal: str
+
+
 class ImagePart(Fields):
     type: Literal["image_url"]
     image_url: _ImageUrl | str
@@ -48,7 +53,7 @@ class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: (
         Annotated[
-            list[Annotated[TextPart | ImagePart, Field(discriminator="type")]],
+            list[Annotated[TextPart | ImagePart | _RefusalPart, Field(discriminator="type")]],
             Field(max_length=MAX_MESSAGES, fail_fast=True),
         ]
         | str
@@ -60,8 +65,10 @@ class Message(Fields):
 
     @property
     def parts(self) -> Sequence[str | TextPart | ImagePart]:
-        content = self.content or self.refusal or []
-        return [content] if isinstance(content, str) else content
+        """The content in order. An earlier refusal is text that the assistant said."""
+        content = [self.content] if isinstance(self.content, str) else self.content or []
+        parts = [part.refusal if isinstance(part, _RefusalPart) else part for part in content]
+        return [part for part in (*parts, self.refusal) if part]
 
 
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]

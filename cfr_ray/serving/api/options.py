@@ -65,6 +65,7 @@ class _StreamOptions(Fields):
 
 class Options(Fields):
     model: str = AUTO
+    force: bool | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     temperature: float | None = Field(None, ge=0, le=2)
@@ -136,7 +137,7 @@ def settle_conflicts(sampling: Sampling) -> tuple[Sampling, list[str]]:
         sampling = replace(sampling, constraint=None)
     if sampling.constraint and sampling.tools:
         warnings.append("The answer had to have a format, so no tool could be called.")
-        sampling = replace(sampling, tools=())
+        sampling = replace(sampling, tools=(), strict_tools=())
     if sampling.is_constrained and (sampling.stop or sampling.ignore_eos):
         warnings.append("The answer had to have a shape, so stop and ignore_eos were left out.")
         sampling = replace(sampling, stop=(), ignore_eos=False)

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Iterator
 from itertools import count
 from typing import Any
 
+from cfr_ray.data.call_text import json_object
 from cfr_ray.data.sample import ToolCall
 from cfr_ray.serving.api import replies
 from cfr_ray.serving.api.replies import Json
@@ -65,7 +66,8 @@ class ResponseOutput:
         status = "incomplete" if update.finish_reason == "length" else "completed"
         yield from self._end_message(status)
         for call in update.calls:
-            yield from self._add_call(call)
+            is_cut = status == "incomplete" and json_object(call.arguments) is None
+            yield from self._add_call(call, "incomplete" if is_cut else "completed")
         cut = {"reason": "max_output_tokens"} if status == "incomplete" else None
         self._response.update(status=status, incomplete_details=cut, usage=_usage(update))
         yield status, {"response": self._response}
@@ -96,13 +98,13 @@ class ResponseOutput:
             self._message["status"] = status
             yield "output_item.done", {"output_index": 0, "item": self._message}
 
-    def _add_call(self, call: ToolCall) -> Iterator[_Event]:
+    def _add_call(self, call: ToolCall, status: str) -> Iterator[_Event]:
         item = {"id": _identity("fc"), "type": "function_call", "call_id": call.id}
         index = len(self._response["output"])
         yield self._begin(item, name=call.name, arguments="")
         place = {"item_id": item["id"], "output_index": index}
         yield "function_call_arguments.delta", {**place, "delta": call.arguments}
-        item.update(arguments=call.arguments, status="completed")
+        item.update(arguments=call.arguments, status=status)
         yield (
             "function_call_arguments.done",
             {**place, "name": call.name, "arguments": call.arguments},

@@ -24,6 +24,18 @@ from cfr_ray.serving.api.tools import ToolOptions
 from cfr_ray.serving.protocol import Question, Update
 
 _LOGPROBS = "message.output_text.logprobs"
+_Included = Literal[
+    "message.output_text.logprobs",
+    # The others belong to items that no response of this server has.
+    "code_interpreter_call.outputs",
+    "computer_call_output.output.image_url",
+    "file_search_call.results",
+    "message.input_image.image_url",
+    "reasoning.encrypted_content",
+    "web_search_call.action.sources",
+    "web_search_call.results",
+]
+_REASONING_LEFT_OUT = "The input's reasoning items were left out. The model reads only the turns."
 
 
 class _Part(Fields):
@@ -56,10 +68,15 @@ class _ResultItem(Fields):
     output: _Content
 
 
+class _ReasoningItem(Fields):
+    """Another model's reasoning, which clients send back with the rest of a conversation."""
+
+
 _Item = Annotated[
     Annotated[_MessageItem, Tag("message")]
     | Annotated[_CallItem, Tag("function_call")]
-    | Annotated[_ResultItem, Tag("function_call_output")],
+    | Annotated[_ResultItem, Tag("function_call_output")]
+    | Annotated[_ReasoningItem, Tag("reasoning")],
     Discriminator(lambda item: str(item.get("type") or "message") if type(item) is dict else None),
 ]
 
@@ -74,9 +91,7 @@ class ResponseBody(Options, ToolOptions):
     instructions: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
     text: _Text | None = None
-    include: list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] | None = (
-        None
-    )
+    include: list[_Included] | None = None
     top_logprobs: int | None = Field(None, ge=0, le=20)
     previous_response_id: str | None = None
     conversation: Any = None
@@ -96,8 +111,19 @@ class ResponseBody(Options, ToolOptions):
         messages, sampling = self._messages(), self.sampling(self.max_output_tokens, rivals)
         sample, sampling = self.with_tools(to_sample(messages), sampling)
         sampling, warnings = settle_conflicts(sampling)
-        warnings += left_out(messages) + ["No response is stored."] * bool(self.store)
-        return Question((sample,), self.model, sampling, warnings=tuple(warnings), user=self.caller)
+        warnings += left_out(messages) + self.tool_warnings()
+        if any(isinstance(item, _ReasoningItem) for item in self.input):
+            warnings.append(_REASONING_LEFT_OUT)
+        if self.store:
+            warnings.append("No response is stored.")
+        return Question(
+            (sample,),
+            self.model,
+            sampling,
+            warnings=tuple(warnings),
+            user=self.caller,
+            force=bool(self.force),
+        )
 
     def reply(self, identity: str, updates: Sequence[Update]) -> Json:
         return ResponseOutput(identity, self._echo()).whole(updates[0])
@@ -115,7 +141,7 @@ class ResponseBody(Options, ToolOptions):
             elif isinstance(item, _ResultItem):
                 content = _as_in_chat(item.output)
                 messages.append(Message(role="tool", content=content, tool_call_id=item.call_id))
-            else:  # A reply's calls are items of their own, after its text.
+            elif isinstance(item, _CallItem):  # A reply's calls follow its text as items.
                 if not messages or messages[-1].role != "assistant":
                     messages.append(Message(role="assistant"))
                 earlier = messages[-1].tool_calls or []
@@ -131,5 +157,5 @@ class ResponseBody(Options, ToolOptions):
         return {"model": self.model, "text": {"format": {"type": "text"}}, **usual, **given}
 
 
-def _as_in_chat(content: str | list[_Part]) -> str | list[TextPart | ImagePart]:
+def _as_in_chat(content: str | list[_Part]) -> str | list[Any]:
     return content if isinstance(content, str) else [part.as_in_chat() for part in content]

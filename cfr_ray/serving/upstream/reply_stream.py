@@ -4,12 +4,9 @@ import json
 from typing import Any
 
 from cfr_ray.data.sample import ToolCall
-from cfr_ray.errors import InputError
-from cfr_ray.inference.constraint import Constraint, byte_tokenizer
-from cfr_ray.inference.grammar import CUT_SHORT, closing_tokens
 from cfr_ray.inference.runner import Generation, Logprob
+from cfr_ray.inference.sequence import FIRST_CALL_ONLY
 from cfr_ray.models.prompts import Prompter
-from cfr_ray.models.tool_calls import arguments_schema
 from cfr_ray.serving.upstream.request_body import Json, forces_arguments
 
 
@@ -51,33 +48,25 @@ class ReplyStream:
     def finish(self) -> None:
         made, text = self._made, self._stripped
         sampling = made.sampling
-        tools = {json.loads(tool)["function"]["name"]: tool for tool in sampling.tools}
         calls = [ToolCall(**call) for call in self._calls.values()]
         if self._arguments_only:
-            text, calls = "", [ToolCall(next(iter(tools)), text)]
+            text, calls = "", [ToolCall(json.loads(sampling.tools[0])["function"]["name"], text)]
         elif self._parses_calls and not calls:
-            text, parsed = self._prompter.calls.parse(text, sampling.tools)
+            form = self._prompter.calls
+            parse = form.parse_cut if self.reason == "length" else form.parse
+            text, parsed = parse(text, sampling.tools)
             calls = list(parsed)
-        if self.reason == "length" and sampling.constraint:
-            text = self._closed(text, sampling.constraint)
-        elif self.reason == "length" and sampling.must_call and calls and calls[-1].name in tools:
-            last = calls.pop()
-            schema = Constraint.of_schema(arguments_schema(tools[last.name]))
-            calls.append(ToolCall(last.name, self._closed(last.arguments.lstrip(), schema)))
+        if len(calls) > 1 and not sampling.several_calls:
+            calls = calls[:1]
+            made.warnings.append(FIRST_CALL_ONLY)
+        if not sampling.must_call and any(call.name in sampling.strict_tools for call in calls):
+            made.warnings.append(_NOT_STRICT)
         made.text, made.calls = text, tuple(calls)
         made.finish_reason = "length" if self.reason == "length" else "stop"
 
     @property
     def _stripped(self) -> str:
         return self._text if self._made.row.raw else self._text.lstrip()
-
-    def _closed(self, text: str, constraint: Constraint) -> str:
-        matcher, tokenizer = constraint.byte_matcher(), byte_tokenizer()
-        fits = matcher.consume_tokens(list(text.encode()))
-        if (rest := closing_tokens(matcher, tokenizer, text) if fits else None) is None:
-            raise InputError("The answer reached max_tokens before it had the required shape.")
-        self._made.warnings += [CUT_SHORT] * bool(rest)
-        return text + tokenizer.decode_str(rest)
 
     def _add_logprobs(self, choice: Json, *, has_text: bool) -> None:
         made, given = self._made, choice.get("logprobs") or {}
@@ -100,6 +89,10 @@ class ReplyStream:
 
 
 _REASONING = "The upstream server set the model's reasoning apart, and it was left out."
+_NOT_STRICT = (
+    "The upstream server holds only a required or named call to its schema, so strict had no "
+    "effect. Check the call."
+)
 
 
 def _entry(given: dict[str, Any]) -> Logprob:
