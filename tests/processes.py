@@ -56,6 +56,7 @@ class Family:
                 stdout=out,
                 stderr=err,
                 cwd=folder,
+                process_group=0,
                 env=inherited | variables,
             )
         self._members = {self.process}

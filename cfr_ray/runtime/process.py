@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 
 def cores() -> int:
@@ -26,14 +26,12 @@ def collect_garbage_rarely() -> None:
 
 def wait_for_stop() -> None:
     """Return on Ctrl-C or SIGTERM, and ignore further ones so that the clean-up finishes."""
-    stops = signal.SIGINT, signal.SIGTERM
-    with suppress(KeyboardInterrupt):
-        for stop in stops:
-            signal.signal(stop, signal.default_int_handler)
-        while True:
-            time.sleep(3600)
-    for stop in stops:
-        signal.signal(stop, signal.SIG_IGN)
+    received: list[int] = []
+    # The handler raises nothing, since `timeout` sends a second signal right after the first.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, lambda number, _: received.append(number))
+    while not received:
+        time.sleep(0.1)
 
 
 @contextmanager

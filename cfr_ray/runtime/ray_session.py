@@ -3,6 +3,8 @@
 import logging
 import os
 import re
+import signal
+import sys
 import threading
 import warnings
 from collections.abc import Iterator, Mapping
@@ -54,13 +56,16 @@ def on_this_node() -> dict[str, str]:
 
 
 @contextmanager
-def ray_session(*, worker_logs: bool = False) -> Iterator[None]:
-    """Use the Ray that this process has, else the one at RAY_ADDRESS, else a private one."""
+def ray_session(*, serving: bool = False) -> Iterator[None]:
+    """Use the Ray that this process has, else the one at RAY_ADDRESS, else a private one.
+
+    With `serving`, the workers' logs come to this process, and a private Ray ignores SIGTERM.
+    """
     if not is_verbose():
         warnings.filterwarnings("ignore", module=r"ray\.|cfr_ray\.runtime")
     with _Session.lock:
         if not ray.is_initialized():
-            _Session.started = _start(worker_logs)
+            _Session.started = _start(serving)
         _Session.users += 1
     try:
         yield
@@ -72,7 +77,7 @@ def ray_session(*, worker_logs: bool = False) -> Iterator[None]:
                 started.close()
 
 
-def _start(worker_logs: bool) -> ExitStack:
+def _start(serving: bool) -> ExitStack:
     """Return what ends it."""
     with ExitStack() as stack:
         variables, options = ({}, {}) if is_remote() else stack.enter_context(_private_ray())
@@ -80,22 +85,49 @@ def _start(worker_logs: bool) -> ExitStack:
         # Off the main thread, ray.init also leaves the caller's SIGTERM handler alone.
         thread = stack.enter_context(ThreadPoolExecutor(1, "ray"))
         stack.callback(lambda: thread.submit(ray.shutdown).result())
+        # systemd and `timeout` signal Ray's processes too, which must last until open answers have
+        # ended. They inherit this thread's mask. Only on Linux do they still die with this process.
+        ignores_sigterm = serving and options and sys.platform == "linux"
+        if ignores_sigterm:
+            thread.submit(signal.pthread_sigmask, signal.SIG_BLOCK, {signal.SIGTERM}).result()
         try:
-            thread.submit(_init, variables, worker_logs, options).result()
+            thread.submit(_init, variables, serving, options).result()
         except (ConnectionError, ray.exceptions.RayError) as error:
             raise CfrError(f"Cannot start or join Ray: {error}") from error
+        if ignores_sigterm:
+            _shut_down_by_sigkill()
         if options:
             # With the driver killed, they would spend minutes trying to report it.
             stack.enter_context(if_killed('kill -9 "$@"', *_agent_processes()))
         return stack.pop_all()
 
 
+def _shut_down_by_sigkill() -> None:
+    """Make `ray.shutdown` skip SIGTERM, after which it would wait a second for each process."""
+    node: Any = ray._private.worker._global_node
+    kill_all, raylet = node.kill_all_processes, _raylet()
+
+    def kill_at_once(**options: bool) -> None:
+        children = []
+        with suppress(psutil.Error):
+            children = raylet.children(recursive=True)
+        kill_all(**options | {"allow_graceful": False})
+        for child in children:  # A killed raylet cannot end them.
+            with suppress(psutil.Error):
+                child.kill()
+
+    node.kill_all_processes = kill_at_once
+
+
+def _raylet() -> psutil.Process:
+    node: Any = ray._private.worker._global_node
+    return psutil.Process(node.all_processes[ray_constants.PROCESS_TYPE_RAYLET][0].process.pid)
+
+
 def _agent_processes() -> list[int]:
     """The ids of the two helpers that the private Ray's raylet has started."""
-    node: Any = ray._private.worker._global_node
-    raylet = psutil.Process(node.all_processes[ray_constants.PROCESS_TYPE_RAYLET][0].process.pid)
     ids = []
-    for child in raylet.children():
+    for child in _raylet().children():
         with suppress(psutil.Error):
             if _AGENT.search(" ".join(child.cmdline()[:3])):
                 ids.append(child.pid)

@@ -6,10 +6,11 @@ import pickle
 import tempfile
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 
 from cfr_ray.data.weights import Files, Weights
-from cfr_ray.errors import CfrError
+from cfr_ray.errors import CfrError, EndedError
 from cfr_ray.inference.expert_set import ExpertSet
 from cfr_ray.registry.manifest import Release
 from cfr_ray.registry.releases import ReleaseReader
@@ -34,6 +35,11 @@ class _LocalCopy:
         return files
 
 
+def _ended(number: int, error: EndedError) -> str:
+    cause = "a domain that it held was purged" if error.purged else "gc deleted it"
+    return f"release {number} has ended: {cause}"
+
+
 class Follower:
     def __init__(
         self,
@@ -44,49 +50,79 @@ class Follower:
     ) -> None:
         """A replica that starts during a fault serves `fallback`, the server's first release.
 
+        If that has ended, it starts with no release, and `problems` says why.
         `adopt` is the last step of loading a release, and may refuse it.
         """
         self._registry, self._reference, self._adopt = registry, reference, adopt
         self._copies = weakref.WeakValueDictionary[str, _LocalCopy]()
         self.settings = fallback.manifest.settings
-        self.problem: str | None = None
-        """Why the alias is not being followed. It is public, so it holds no address or path."""
+        self.problems: list[str] = []
+        """Why the alias is not being followed. They are public, so they hold no address or name."""
         self.canary: ExpertSet | None = None
         """A waiting challenger, if `serve.canary` gives it a share of the champion's requests."""
-        self._expert_set: ExpertSet | None = None
+        self.expert_set: ExpertSet | None = None
+        """The release that answers. None if there is none that may."""
+        self._loss: str | None = None
+        """Why `expert_set` is None."""
         self.poll()
-        if self._expert_set is None:
-            self._expert_set = self._load(fallback)
-            logger.warning("Serving release %d, with which the server began.", fallback.number)
-
-    @property
-    def expert_set(self) -> ExpertSet:
-        assert self._expert_set is not None
-        return self._expert_set
+        if self.expert_set is None:
+            if ended := self._ending(fallback.number):
+                self._loss = _ended(fallback.number, ended)
+                self.poll()
+            else:
+                self.expert_set = self._load(fallback)
+                logger.warning("Serving release %d, with which the server began.", fallback.number)
 
     def poll(self) -> None:
+        """Load what the aliases point to, and drop a release in memory that has been purged."""
+        found = [self._follow()]
+        if self.canary and (ended := self._ending(self.canary.release)) and ended.purged:
+            self.canary = None
+        if self.expert_set and (ended := self._ending(self.expert_set.release)):
+            found.append((_ended(self.expert_set.release, ended), str(ended)))
+            if ended.purged:
+                self._loss = _ended(self.expert_set.release, ended)
+                self.expert_set = None
+        causes = dict(filter(None, found))
+        if self.expert_set is None and self._loss:
+            causes.setdefault(self._loss, "")
+        state = "Still serving the earlier release" if self.expert_set else "Serving no release"
+        for problem in causes.keys() - self.problems:
+            logger.warning("%s: %s. %s", state, problem, causes[problem])
+        self.problems = [*causes]
+
+    def _follow(self) -> tuple[str, str] | None:
+        """Return the problem and its cause, if a release cannot be loaded."""
         problem = f"cannot read {self._reference} from MLflow"
         try:
-            number = self._registry.number(self._reference)
+            number = loading = self._registry.number(self._reference)
             waiting = self._waiting(number)
             if self.canary and self.canary.release == number:  # It has been promoted.
-                self._expert_set = self.canary
+                self.expert_set = self.canary
             if self.canary and self.canary.release != waiting:
                 self.canary = None
-            if self._expert_set is None or number != self._expert_set.release:
+            if self.expert_set is None or number != self.expert_set.release:
                 problem = f"cannot load release {number}"
-                self._expert_set = self._load(self._registry.release(number))
+                self.expert_set = self._load(self._registry.release(number))
                 logger.info("Serving release %d.", number)
             if waiting and self.canary is None:
-                problem = f"cannot load the challenger, release {waiting}"
+                problem, loading = f"cannot load the challenger, release {waiting}", waiting
                 self.canary = self._load(self._registry.release(waiting))
                 logger.info("Release %d is the canary.", waiting)
-            self.problem = None
+        except EndedError as error:
+            return _ended(loading, error), str(error)
         except Exception as error:
-            if problem != self.problem:
-                state = "Still serving the earlier release" if self._expert_set else "Starting"
-                logger.warning("%s: %s. %s", state, problem, error)
-            self.problem = problem
+            return problem, str(error)
+        return None
+
+    def _ending(self, number: int) -> EndedError | None:
+        """Return how a release has ended. None if it has not, or if MLflow cannot say."""
+        with suppress(Exception):  # `_follow` reports an outage.
+            try:
+                self._registry.release(number)
+            except EndedError as error:
+                return error
+        return None
 
     def _waiting(self, champion: int) -> int | None:
         if not self.settings.serve.canary or self._reference != "champion":

@@ -6,10 +6,12 @@ import ipaddress
 
 from fastapi import Request
 
+from cfr_ray.serving.cross_site import check_content_type, is_same_origin
 from cfr_ray.serving.protocol import ApiError
 
 KEY_VARIABLE = "CFR_API_KEY"
 UPSTREAM_KEY_VARIABLE = "CFR_UPSTREAM_KEY"
+_PROXY_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
 
 
 def key_digest(key: str | None) -> bytes | None:
@@ -34,17 +36,20 @@ def check_caller(request: Request, digest: bytes | None, *, allow_open: bool) ->
     elif not (allow_open or is_loopback((request.scope.get("server") or [""])[0])):
         message = f"Beyond loopback, the server needs {KEY_VARIABLE} or serve.allow_no_key."
         raise ApiError(403, "no_api_key_set", message)
+    elif request.method == "POST":
+        check_content_type(request.headers)
 
 
 def check_reviewer(request: Request, digest: bytes | None) -> None:
     """The inbox shows what all callers asked, so `serve.allow_no_key` does not open it.
 
-    The host's name counts too, since a proxy or a web page that resolves here arrives on loopback.
+    Nor do `serve.hosts` and `serve.origins`: a proxy or another site's page arrives on loopback.
     """
     hosts = ((request.scope.get("server") or [""])[0], request.url.hostname or "")
+    is_proxied = any(name in request.headers for name in _PROXY_HEADERS)
     if digest is not None:
         check_caller(request, digest, allow_open=False)
-    elif not all(map(is_loopback, hosts)):
+    elif is_proxied or not (all(map(is_loopback, hosts)) and is_same_origin(request.headers)):
         raise ApiError(403, "no_api_key_set", f"Beyond loopback, the inbox needs {KEY_VARIABLE}.")
 
 

@@ -92,7 +92,8 @@ class Metrics:
                 (prometheus.utils.floatToGoString(top), sum(n for size, n in sizes if size <= top))
                 for top in _BATCH_SIZES
             ]
-            release.add_metric([replica.name], replica.release)
+            if replica.release:
+                release.add_metric([replica.name], replica.release)
             if replica.canary:
                 canary.add_metric([replica.name], replica.canary)
             batches.add_metric([replica.name], buckets, sum(size * n for size, n in sizes))

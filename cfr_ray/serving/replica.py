@@ -27,7 +27,7 @@ from cfr_ray.serving.choice import Choice
 from cfr_ray.serving.engine_thread import EngineThread
 from cfr_ray.serving.follower import Follower
 from cfr_ray.serving.intake import Intake
-from cfr_ray.serving.protocol import ApiError, Question, ReplicaState, Update
+from cfr_ray.serving.protocol import ApiError, Question, ReplicaState, Update, no_release
 
 logger = logging.getLogger("ray.serve")
 _PAUSE_PER_REQUEST, _LONGEST_PAUSE = 0.03, 0.5
@@ -91,11 +91,11 @@ class Replica:
         upstream = self._upstream.adapters.problem if self._upstream else None
         return ReplicaState(
             f"{socket.gethostname()}:{os.getpid()}",
-            expert_set.release,
-            list(expert_set.experts),
-            dict(expert_set.merged_into),
+            expert_set.release if expert_set else None,
+            list(expert_set.experts) if expert_set else [],
+            dict(expert_set.merged_into) if expert_set else {},
             not self._settings.spec.classifies,
-            [problem for problem in (self._follower.problem, upstream) if problem],
+            [problem for problem in (upstream, *self._follower.problems) if problem],
             running,
             max(0, len(self._deadlines) - running),
             dict(self._engine.batch_sizes),
@@ -126,7 +126,9 @@ class Replica:
         stopping = ApiError(503, "server_stopping", "The server is stopping.")
         if self._stopped.is_set():
             return stopping
-        expert_set, deadline = self._release_for(question), asyncio.timeout(None)
+        if (expert_set := self._release_for(question)) is None:
+            return no_release(self._follower.problems)
+        deadline = asyncio.timeout(None)
         self._deadlines.add(deadline)
         try:
             with self._upstream.using(expert_set.release) if self._upstream else nullcontext():
@@ -139,7 +141,7 @@ class Replica:
         finally:
             self._deadlines.remove(deadline)
 
-    def _release_for(self, question: Question) -> ExpertSet:
+    def _release_for(self, question: Question) -> ExpertSet | None:
         challenger = self._follower.canary
         if challenger and canary.takes(challenger, question, self._settings.serve.canary):
             return challenger
@@ -168,7 +170,9 @@ class Replica:
                 group.create_task(self._generate(choice, room, moved))
 
     async def _route(self, sample: Sample, question: Question, expert_set: ExpertSet) -> Request:
-        request = Request(sample, expert_set, question.expert, route_only=True)
+        request = Request(
+            sample, expert_set, question.expert, route_only=True, force=question.force
+        )
         request.warnings += question.warnings
         await self._intake.take(request)
         if request.route is None:

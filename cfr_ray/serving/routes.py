@@ -12,8 +12,10 @@ from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.responses import JSONResponse, RedirectResponse, Response, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.background import BackgroundTask
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from cfr_ray.config.settings import Settings
 from cfr_ray.inference.expert_set import AUTO, BASE
@@ -26,10 +28,12 @@ from cfr_ray.serving.api.completions import CompletionBody
 from cfr_ray.serving.api.feedback import FeedbackBody
 from cfr_ray.serving.api.replies import Generating, Updates
 from cfr_ray.serving.api.responses import ResponseBody
+from cfr_ray.serving.cross_site import Sites
 from cfr_ray.serving.dispatcher import Dispatcher
 from cfr_ray.serving.inbox.routes import inbox_routes
 from cfr_ray.serving.log.request_log import Exchange, RequestLog, require_log
-from cfr_ray.serving.protocol import ApiError, Question, ReplicaState, Update
+from cfr_ray.serving.metrics import Metrics
+from cfr_ray.serving.protocol import ApiError, Question, ReplicaState, Update, no_release
 from cfr_ray.serving.uploads import Uploads
 
 
@@ -48,17 +52,25 @@ def http_app(
     app = FastAPI(openapi_url=None)
     if prefix != "/":
         app.add_middleware(_under, prefix)
+    sites = Sites(settings.serve.hosts, settings.serve.origins)
+    if sites.origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=sites.origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["Retry-After"],
+        )
+    if key_digest is None:
+        app.add_middleware(_refusing_other_sites, sites, dispatcher.metrics)
 
     async def check_caller(request: Request) -> None:
         guards.check_caller(request, key_digest, allow_open=settings.serve.allow_no_key)
 
     @app.exception_handler(ApiError)
     async def refuse(_: Request, error: ApiError) -> Response:
-        dispatcher.metrics.errors.labels(error.status).inc()
-        headers = {"Retry-After": "1"} if error.status in (429, 503) else {}
-        # Otherwise the connection would go on waiting for the rest of the body.
-        headers |= {"Connection": "close"} if error.status == 408 else {}
-        return JSONResponse(error.body(), error.status, headers)
+        return _error_response(error, dispatcher.metrics)
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> Response:
@@ -77,22 +89,39 @@ def http_app(
         states = await dispatcher.recent_states()
         problems = {problem for state in states for problem in state.problems}
         problems.update(log.writer.problems if log else ())
+        releases = [state.release for state in states if state.release]
         body = {
-            "status": "unavailable" if not states else "degraded" if problems else "ok",
-            "release": min((state.release for state in states), default=None),
+            "status": "unavailable" if not releases else "degraded" if problems else "ok",
+            "release": min(releases, default=None),
             "replicas": len(states),
             "method": settings.method,
             "problems": sorted(problems),
             "canary": max((state.canary for state in states if state.canary), default=None),
             "log": log is not None,
         }
-        return JSONResponse(body, 200 if states else 503)
+        return JSONResponse(body, 200 if releases else 503)
 
     api = _api(dispatcher, Uploads(settings.serve.body_seconds), log, key_digest)
     app.include_router(api, dependencies=[Depends(check_caller)])
     app.include_router(inbox_routes(log, home, key_digest))
     app.include_router(playground.router)
     return app
+
+
+def _error_response(error: ApiError, metrics: Metrics) -> Response:
+    metrics.errors.labels(error.status).inc()
+    headers = {"Retry-After": "1"} if error.status in (429, 503) else {}
+    # Otherwise the connection would go on waiting for the rest of the body.
+    headers |= {"Connection": "close"} if error.status == 408 else {}
+    return JSONResponse(error.body(), error.status, headers)
+
+
+def _refusing_other_sites(app: ASGIApp, sites: Sites, metrics: Metrics) -> ASGIApp:
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        error = sites.refusal(Headers(scope=scope)) if scope["type"] == "http" else None
+        await (_error_response(error, metrics) if error else app)(scope, receive, send)
+
+    return guarded
 
 
 def _under(app: ASGIApp, prefix: str) -> ASGIApp:
@@ -138,10 +167,12 @@ def _api(
     async def ready_states() -> list[ReplicaState]:
         if not (states := await dispatcher.recent_states()):
             raise ApiError(503, "no_replica", "No replica is ready. Try again.")
-        return states
+        if not (answering := [state for state in states if state.release]):
+            raise no_release(states[0].problems)
+        return answering
 
     async def model_list() -> list[dict[str, Any]]:
-        oldest = min(await ready_states(), key=lambda state: state.release)
+        oldest = min(await ready_states(), key=lambda state: state.release or 0)
         names = [AUTO, *[BASE] * oldest.has_base, *oldest.experts]
         models: list[dict[str, Any]] = [{"id": name} for name in names]
         models += [{"id": name, "merged_into": into} for name, into in oldest.merged_into.items()]

@@ -13,6 +13,7 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
+from cfr_ray.config.requested import RequestedSettings
 from cfr_ray.errors import CfrError, InputError
 from cfr_ray.registry.home import Home
 from cfr_ray.registry.manifest import Release
@@ -55,11 +56,14 @@ def running(
             f"On {host}, anyone who reaches this machine could ask. Set {KEY_VARIABLE}, or pass "
             "--allow-no-key."
         )
+    if not is_loopback(host):  # The address that is yielded must work, even if it is a name.
+        hosts = [*release.manifest.settings.serve.hosts, *[host] * (":" not in host)]
+        release = release.with_settings(RequestedSettings.of(None, {"serve.hosts": hosts}))
     if not (is_remote() or ray.is_initialized()):
         free_port(host, port)  # Before Ray's slow start.
     stop_resting_workers()
     show_only_the_deployments_logs()
-    with ray_session(worker_logs=True), ExitStack() as stack:
+    with ray_session(serving=True), ExitStack() as stack:
         with _changing:
             state, direct = serve_state(), is_private()
             address = (host, free_port(host, port)) if direct else _proxy(state, host, port)

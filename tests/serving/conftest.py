@@ -1,9 +1,12 @@
+import os
 import shutil
 import signal
+from contextlib import suppress
 from dataclasses import dataclass
 
 import httpx2 as httpx
 import openai
+import psutil
 import pytest
 
 from cfr_ray import Agent
@@ -64,7 +67,11 @@ def server(trained, tmp_path_factory):
         stream = server.openai.chat.completions.create(
             model="base", messages=tiny.user("say"), n=128, stream=True, extra_body=endless
         )
-        family.process.send_signal(signal.SIGTERM)
+        members = family.members()
+        os.killpg(family.process.pid, signal.SIGINT)  # As a terminal does.
+        for member in members:  # As systemd does.
+            with suppress(psutil.NoSuchProcess):
+                member.send_signal(signal.SIGTERM)
         with pytest.raises(openai.APIError, match="The server is stopping"):
             list(stream)
         assert family.process.wait(120) == 0

@@ -51,11 +51,12 @@ class _Handle:
 
 
 @contextmanager
-def serving(agent, key=None, **serve):
+def serving(agent, key=None, reference="champion", first=None, **serve):
+    """With `first`, it is a replica that restarts in a server which began with that release."""
     home = Home(agent.home)
-    release = first_release(home, agent.name, "champion", {"serve": serve})
+    release = first or first_release(home, agent.name, reference, {"serve": serve})
     settings = release.manifest.settings
-    replica = Replica(home, agent.name, "champion", release, Workers(1, 1, 0, 1))
+    replica = Replica(home, agent.name, reference, release, Workers(1, 1, 0, 1))
     log = RequestLog(agent.name, settings) if settings.serve.log else None
     dispatcher = Dispatcher(_Handle(replica), settings.serve.max_requests)
     app = http_app(dispatcher, settings, key_digest(key), "/", log, home)
@@ -91,6 +92,7 @@ def serving(agent, key=None, **serve):
 @contextmanager
 def half_uploaded(port):
     with socket.create_connection(("127.0.0.1", port), timeout=30) as connection:
-        head = "POST /v1/chat/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 1000\r\n"
+        head = "POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\n"
+        head += "Content-Length: 1000\r\nContent-Type: application/json\r\n"
         connection.sendall(f'{head}Authorization: Bearer a test key\r\n\r\n{{"mess'.encode())
         yield connection

@@ -47,7 +47,9 @@ def test_a_thin_image_and_a_body_of_empty_lists_are_refused(api):
     response = api.http.post("/v1/chat/completions", json={"messages": user("q", thin.getvalue())})
     assert (response.status_code, "image too thin" in response.text) == (400, True)
     body = json.dumps({"messages": PIN})[:-1] + ', "metadata": [' + "[]," * 10**6 + "[]]}"
-    response = api.http.post("/v1/chat/completions", content=body)
+    response = api.http.post(
+        "/v1/chat/completions", content=body, headers={"Content-Type": "application/json"}
+    )
     assert (response.status_code, "commas and opening brackets" in response.text) == (413, True)
 
 

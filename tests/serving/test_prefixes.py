@@ -27,7 +27,10 @@ def test_a_prefix_that_would_break_a_route_is_refused(prefix):
 
 def test_a_bare_prefix_leads_to_the_page_and_its_files():
     app = http_app(
-        Dispatcher(SimpleNamespace(options=dict), 1), Settings(), None, checked_prefix("team/xray/")
+        Dispatcher(SimpleNamespace(options=dict), 1),
+        Settings(serve={"hosts": "proxy.test"}),
+        None,
+        checked_prefix("team/xray/"),
     )
     client = TestClient(app, "https://proxy.test")
     page = client.get("/team/xray")
