@@ -57,6 +57,10 @@ class StorageError(CfrError):
     code = "storage"
 
 
+class DiskFullError(StorageError):
+    """A disk has no room left. The message names the folder."""
+
+
 class ChangedMeanwhileError(StorageError):
     """An alias moved while a release was being made, so that release would undo the move."""
 

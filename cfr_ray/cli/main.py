@@ -1,5 +1,6 @@
 """The entry point: one place for output, errors and exit statuses."""
 
+import argparse
 import gc
 import io
 import json
@@ -17,6 +18,8 @@ import typer
 from cfr_ray.cli import display, inbox_display  # noqa: F401  The second adds to `display.show`.
 from cfr_ray.cli.commands import app
 from cfr_ray.errors import CfrError, InputError
+from cfr_ray.registry.full_disk import full_disk
+from cfr_ray.registry.home import Home
 from cfr_ray.results import Check, Result
 from cfr_ray.runtime.process import collect_garbage_rarely, redirected
 from cfr_ray.runtime.progress import printable
@@ -46,7 +49,7 @@ def run(arguments: Sequence[str]) -> int:
     except Exception as error:
         if verbose:
             traceback.print_exc()
-        return _fail(_explained(error), as_json)
+        return _fail(_disk_full(error, flags) or _explained(error), as_json)
     if not isinstance(result, Result):
         if result == 130:  # How typer reports Ctrl-C.
             return _fail(CfrError("Interrupted."), as_json)
@@ -56,6 +59,20 @@ def run(arguments: Sequence[str]) -> int:
     else:
         display.show(result)
     return InputError.exit_status if isinstance(result, Check) and result.problems else 0
+
+
+def _disk_full(error: Exception, arguments: Sequence[str]) -> CfrError | None:
+    """Any library may fail on a full disk, and the advice needs the command's home and agent."""
+    if isinstance(error, InputError | typer.TyperException):
+        return None
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--home", nargs="?")
+    parser.add_argument("--agent", nargs="?")
+    given = parser.parse_known_args(arguments)[0]
+    try:
+        return full_disk(error, Home.find(given.home), given.agent or "default")
+    except (CfrError, OSError):
+        return None
 
 
 def _explained(error: Exception) -> CfrError:

@@ -52,6 +52,9 @@ class DiskShelf:
             self.delete(path)
             draft.rename(target)
             _sync(target.parent)
+        except OSError as error:
+            error.filename = error.filename or str(target)  # A failed write names no file.
+            raise
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 

@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+from collections.abc import Iterable
 from contextlib import closing
 from functools import cache
 from pathlib import Path
@@ -12,20 +13,23 @@ from alembic.script import ScriptDirectory
 from mlflow.store.db import utils as mlflow_schema
 
 from cfr_ray.errors import StorageError
+from cfr_ray.registry.full_disk import full_disk
 from cfr_ray.registry.home import Home
 
 EXPERIMENT_PREFIX = "cfr-ray/"
 
 
-def open_store(home: Home) -> str:
+def open_store(home: Home, agent: str) -> str:
     """Return the tracking URI of a store that is whole, current and points at this folder."""
     try:
         if not _ready(home):
             with home.lock("database"):
                 if not _ready(home):
                     _prepare(home)
-    except sqlite3.DatabaseError as error:
-        raise StorageError(f"Cannot open {home.database}: {error}.") from None
+    except (sqlite3.DatabaseError, sqlalchemy.exc.DatabaseError) as error:
+        reason = getattr(error, "orig", error)  # Without the statement that SQLAlchemy quotes.
+        failure = StorageError(f"Cannot open {home.database}: {reason}.")
+        raise full_disk(error, home, agent) or failure from None
     return _uri(home.database)
 
 
@@ -36,6 +40,19 @@ def artifact_root(home: Home, agent: str) -> Path:
 def compact(home: Home) -> None:
     """Deleted rows stay readable in the file until it is rebuilt."""
     _query(home.database, "VACUUM")
+
+
+def delete_version_tags(home: Home, agent: str, tags: Iterable[tuple[str, str]]) -> None:
+    """Delete tags, each given by its version and key, in one transaction."""
+    with closing(sqlite3.connect(home.database, timeout=60)) as database, database:
+        doomed = {(int(version), key) for version, key in tags}
+        rows = database.execute(
+            "SELECT rowid, version, key FROM model_version_tags WHERE name = ?", (agent,)
+        ).fetchall()
+        database.executemany(
+            "DELETE FROM model_version_tags WHERE rowid = ?",
+            [(row,) for row, version, key in rows if (version, key) in doomed],
+        )
 
 
 def _ready(home: Home) -> bool:

@@ -1,35 +1,25 @@
 """An agent's releases over time: listing, promoting, undoing and deleting them."""
 
-from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
 
-from cfr_ray.errors import InputError, NotFoundError
+from cfr_ray.errors import DiskFullError, EndedError, InputError
+from cfr_ray.registry.champions import move, remember, settle
 from cfr_ray.registry.damage import require_whole
+from cfr_ray.registry.deleting import end_release, make_room, sweep
 from cfr_ray.registry.manifest import Release
 from cfr_ray.registry.review import WAITING
-from cfr_ray.registry.store import (
-    CHALLENGER,
-    CHAMPION,
-    ENDED_TAG,
-    MANIFEST_TAG,
-    PURGED,
-    Registry,
-    pages,
-)
-from cfr_ray.registry.tracking import runs_tagged
+from cfr_ray.registry.store import CHALLENGER, CHAMPION, ENDED_TAG, Registry
+from cfr_ray.registry.store import versions as versions
 from cfr_ray.results import Collected, ReleaseSummary
 
 
-def versions(registry: Registry) -> list[Any]:
-    """MLflow's model versions, oldest first."""
-    with registry.mlflow() as client:
-        found = pages(client.search_model_versions, f"name = '{registry.agent}'")
-        return sorted((v for v in found if MANIFEST_TAG in v.tags), key=lambda v: int(v.version))
-
-
 def live_releases(registry: Registry) -> list[Release]:
-    return [registry.release(v.version) for v in versions(registry) if ENDED_TAG not in v.tags]
+    return [
+        Release(int(version.version), registry.manifest(version), registry.artifacts)
+        for version in versions(registry)
+        if ENDED_TAG not in version.tags
+    ]
 
 
 def summaries(registry: Registry) -> list[ReleaseSummary]:
@@ -71,33 +61,51 @@ def end_wait(registry: Registry, number: int, outcome: str) -> None:
 
 
 def promote(registry: Registry, reference: int | str) -> Release:
-    """Move `champion` alone, as MLflow's own pages do."""
+    """Move `champion`, as MLflow's own pages do. A newer challenger goes on waiting."""
     release = registry.release(reference)
     require_whole(release)
-    registry.point(CHAMPION, release.number)
+    is_newest = release.number >= registry.number(CHALLENGER)
+    move(registry, release.number, (CHAMPION, CHALLENGER) if is_newest else (CHAMPION,))
     end_wait(registry, release.number, "Promoted")
     return release
 
 
 def rollback(registry: Registry) -> Release:
-    champion = registry.find(CHAMPION)
-    if champion is None:
+    """Discard a waiting challenger or, if there is none, go back to the previous champion."""
+    champions = settle(registry)
+    if not champions:
         raise InputError("There is no champion to go back to.")
+    champion = registry.release(champions[-1])
     if (waiting := registry.number(CHALLENGER)) != champion.number:
+        remember(registry, [number for number in champions if number != waiting])
         registry.point(CHALLENGER, champion.number)
         end_wait(registry, waiting, "Discarded")
         return champion
-    if champion.manifest.parent is None:
-        raise InputError(f"Release {champion.number} is the first, so there is none before it.")
+    previous = _previous(registry, champions)
+    require_whole(previous)
+    # Only the third write changes what readers see: with no challenger, they take the champion.
+    remember(registry, champions[:-1])
+    registry.point(CHALLENGER, None)
+    registry.point(CHAMPION, previous.number)
+    registry.point(CHALLENGER, previous.number)
+    return previous
+
+
+def _previous(registry: Registry, champions: list[int]) -> Release:
+    *earlier, present = champions
+    if not earlier:
+        raise InputError(
+            f"Release {present} is the earliest champion on record, so there is none before it. "
+            "`cfr releases` lists those that `cfr promote` takes."
+        )
     try:
-        earlier = registry.release(champion.manifest.parent)
-    except NotFoundError as error:
-        raise InputError(f"Cannot go back from release {champion.number}. {error}") from None
-    require_whole(earlier)
-    # In this order, a crash leaves a waiting challenger, which a second rollback discards.
-    registry.point(CHAMPION, earlier.number)
-    registry.point(CHALLENGER, earlier.number)
-    return earlier
+        return registry.release(earlier[-1])
+    except EndedError as error:
+        live = [n for n in earlier if ENDED_TAG not in registry.version(n).tags]
+        advice = f" To go further back, run `cfr promote {live[-1]}`." if live else ""
+        raise InputError(
+            f"Cannot go back from release {present} to the previous champion. {error}{advice}"
+        ) from None
 
 
 def collect(registry: Registry, keep: int) -> Collected:
@@ -105,53 +113,18 @@ def collect(registry: Registry, keep: int) -> Collected:
     live = [int(v.version) for v in versions(registry) if ENDED_TAG not in v.tags]
     kept = {*live[max(0, len(live) - keep) :], *registry.aliases().values()}
     ended = [number for number in live if number not in kept]
-    for number in ended:
-        end_release(registry, number, "gc deleted it.")
-    deleted, unreached = sweep(registry)
+    artifacts = len(registry.artifacts.checksums())
+
+    def end_and_sweep() -> list[str]:
+        settle(registry)
+        for number in ended:
+            end_release(registry, number, "gc deleted it.")
+        return sweep(registry)
+
+    try:
+        unreached = end_and_sweep()
+    except DiskFullError:  # SQLite needs room for its journal, so the files have to go first.
+        make_room(registry, kept)
+        unreached = end_and_sweep()
+    deleted = artifacts - len(registry.artifacts.checksums())
     return Collected(ended=ended, artifacts_deleted=deleted, not_reached=unreached)
-
-
-def end_release(registry: Registry, number: int, why: str) -> None:
-    """The version stays, empty, so that its number is never given out again."""
-    with registry.mlflow() as client:
-        for alias in [alias for alias, n in registry.aliases().items() if n == number]:
-            registry.point(alias, None)
-        client.set_model_version_tag(registry.agent, str(number), ENDED_TAG, why)
-
-
-def was_purged(registry: Registry, name: str) -> bool:
-    return any(v.tags.get(ENDED_TAG) == name + PURGED for v in versions(registry))
-
-
-def mark_purged(registry: Registry, name: str) -> None:
-    """Mark the releases that had already ended, since a server may have the domain from one."""
-    for version in versions(registry):
-        if not version.tags.get(ENDED_TAG, PURGED).endswith(PURGED):
-            end_release(registry, int(version.version), name + PURGED)
-
-
-def sweep(registry: Registry, other_runs: Sequence[str] = ()) -> tuple[int, list[str]]:
-    """Delete what no live release needs. Return the count of artifacts, and what stayed."""
-    needed, kept_runs, unreached = set(), set(), []
-    with registry.mlflow() as client:
-        for version in versions(registry):
-            if ENDED_TAG not in version.tags:
-                manifest = registry.release(version.version).manifest
-                needed |= {version.tags[MANIFEST_TAG], *manifest.checksums()}
-                kept_runs.add(version.run_id)
-            elif stale := set(version.tags) - {ENDED_TAG, MANIFEST_TAG}:
-                ended = f"Ended: {version.tags[ENDED_TAG]}"
-                client.update_model_version(registry.agent, version.version, ended)
-                for tag in stale:
-                    client.delete_model_version_tag(registry.agent, version.version, tag)
-        spare = [digest for digest in registry.artifacts.checksums() if digest not in needed]
-    found = (run.info.run_id for run in runs_tagged(registry, "cfr.run", "release"))
-    runs = [*(run for run in found if run not in kept_runs), *other_runs]
-    for path in [*(f"{registry.artifacts.folder}/{digest}" for digest in spare), *runs]:
-        try:
-            registry.shelf.delete(path)
-        except OSError as error:
-            unreached.append(f"Artifact {path} ({error}).")
-    if not registry.delete_runs(runs):
-        unreached.append("Its runs are in the server's bin until `mlflow gc` is run there.")
-    return len(spare), unreached

@@ -3,6 +3,7 @@
 import fcntl
 import hashlib
 import os
+import shlex
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -57,6 +58,16 @@ class Home:
     def writable(self) -> "Home":
         """Where locks and caches go. An export is never written to."""
         return Home(_state_folder(str(self.folder))) if self.is_export else self
+
+    def flags(self, agent: str) -> str:
+        """Return the options with which a pasted command reaches an agent of this home."""
+        return shlex.join(
+            ["--agent", agent, *([] if self.server else ["--home", str(self.folder)])]
+        )
+
+    def has_lock(self, name: str) -> bool:
+        """Return whether this lock has ever been taken on this machine."""
+        return (self.folder / "locks" / name).exists()
 
     def create(self) -> None:
         try:

@@ -2,7 +2,8 @@
 
 import json
 import logging
-from collections.abc import Iterator
+import sqlite3
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any
@@ -13,9 +14,16 @@ from mlflow.exceptions import MlflowException
 
 from cfr_ray.config.verbosity import is_verbose
 from cfr_ray.data.weights import Files
-from cfr_ray.errors import EndedError, InputError, NotFoundError, StorageError
+from cfr_ray.errors import DiskFullError, EndedError, InputError, NotFoundError, StorageError
 from cfr_ray.registry.artifacts import Artifacts, DiskShelf, MlflowShelf, Shelf
-from cfr_ray.registry.embedded import EXPERIMENT_PREFIX, artifact_root, compact, open_store
+from cfr_ray.registry.embedded import (
+    EXPERIMENT_PREFIX,
+    artifact_root,
+    compact,
+    delete_version_tags,
+    open_store,
+)
+from cfr_ray.registry.full_disk import full_disk
 from cfr_ray.registry.home import Home
 from cfr_ray.registry.manifest import Manifest, Release
 from cfr_ray.registry.unsupported import refuse_unsupported
@@ -24,6 +32,8 @@ CHAMPION, CHALLENGER = "champion", "challenger"
 MANIFEST_TAG, ENDED_TAG = "cfr.manifest", "cfr.ended"
 PURGED = " was purged."
 """How the reason in `ENDED_TAG` ends, if the release held a purged domain."""
+CHAMPIONS_TAG = "cfr.champions"
+PURGE_REASON = "a purge does not wait for a review"
 _ARTIFACTS_TAG = "cfr.artifacts_run"
 
 
@@ -38,6 +48,8 @@ class Registry:
         if not is_verbose():
             for name in ("mlflow", "alembic"):
                 logging.getLogger(name).setLevel(logging.ERROR)
+            # It logs the SQL and the traceback of each error that it then raises.
+            logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
 
     def lock(self) -> AbstractContextManager[bool]:
         """On this machine. What runs on Ray takes `runtime.locks.changing`, which holds this."""
@@ -45,14 +57,18 @@ class Registry:
 
     @cached_property
     def tracking_uri(self) -> str:
-        return self.home.server or open_store(self.home)
+        return self.home.server or open_store(self.home, self.agent)
 
     @contextmanager
     def mlflow(self) -> Iterator[MlflowClient]:
         try:
             yield self._client
-        except MlflowException as error:
-            raise StorageError(f"MLflow failed: {error.message}") from error
+        except (MlflowException, sqlite3.Error) as error:
+            if not self.home.server and (full := full_disk(error, self.home, self.agent)):
+                raise full from error
+            # SQLAlchemy's errors quote the statement, and the database's own do not.
+            reason = getattr(error.__cause__, "orig", error)
+            raise StorageError(f"MLflow failed: {reason}") from error
 
     def exists(self) -> bool:
         return self._model() is not None
@@ -89,10 +105,41 @@ class Registry:
         return Artifacts(self.shelf, f"{self.artifacts_run}/artifacts")
 
     def aliases(self) -> dict[str, int]:
+        """Return the aliases, completed where a move has written only one of the two."""
+        aliases = self.stored_aliases()
+        champion, challenger = aliases.get(CHAMPION), aliases.get(CHALLENGER)
+        if champion and (not challenger or self._replaces(champion, challenger)):
+            aliases[CHALLENGER] = champion
+        # Earlier versions wrote `challenger` first, also for an agent's first release.
+        is_first = challenger and not champion and not self.tag(CHAMPIONS_TAG)
+        if is_first and has_passed(self.version(aliases[CHALLENGER])):
+            aliases[CHAMPION] = aliases[CHALLENGER]
+        return aliases
+
+    def stored_aliases(self) -> dict[str, int]:
         model = self._model()
-        aliases = {alias: int(number) for alias, number in model.aliases.items()} if model else {}
-        # With no challenger, the next change builds on the champion.
-        return {CHALLENGER: aliases[CHAMPION]} | aliases if CHAMPION in aliases else aliases
+        return {alias: int(number) for alias, number in model.aliases.items()} if model else {}
+
+    def _replaces(self, champion: int, challenger: int) -> bool:
+        """A newer champion replaces the challenger, unless a purge made it beside that one."""
+        if champion <= challenger:
+            return False
+        try:
+            version = self.version(champion)
+        except NotFoundError:  # MLflow's pages can point an alias at any version.
+            return False
+        if version.tags.get("review", "").endswith(PURGE_REASON):
+            return self.manifest(version).parent == challenger
+        return ENDED_TAG not in version.tags
+
+    def tag(self, key: str) -> str | None:
+        """Return a tag of the registered model. Those outlast every release."""
+        model = self._model()
+        return model.tags.get(key) if model else None
+
+    def set_tag(self, key: str, value: str) -> None:
+        with self.mlflow() as client:
+            client.set_registered_model_tag(self.agent, key, value)
 
     def find(self, alias: str) -> Release | None:
         number = self.aliases().get(alias)
@@ -104,14 +151,22 @@ class Registry:
 
     def release(self, reference: int | str) -> Release:
         number = self.number(reference)
+        version = self.version(number)
+        if why := version.tags.get(ENDED_TAG):
+            raise EndedError(f"Release {number} has ended: {why}", why.endswith(PURGED))
+        return Release(number, self.manifest(version), self.artifacts)
+
+    def version(self, number: int) -> Any:
+        """Return MLflow's model version of a release, even of one that has ended."""
         with self.mlflow() as client:
             version = _unless_missing(client.get_model_version, self.agent, str(number))
         if version is None or MANIFEST_TAG not in version.tags:
             raise NotFoundError(f"Agent {self.agent} has no release {number}.")
-        if why := version.tags.get(ENDED_TAG):
-            raise EndedError(f"Release {number} has ended: {why}", why.endswith(PURGED))
-        files = self.artifacts.read(version.tags[MANIFEST_TAG], f"release {number}")
-        return Release(number, Manifest.load(files), self.artifacts)
+        return version
+
+    def manifest(self, version: Any) -> Manifest:
+        files = self.artifacts.read(version.tags[MANIFEST_TAG], f"release {version.version}")
+        return Manifest.load(files)
 
     def publish(
         self, manifest: Manifest, run_id: str, description: str, tags: dict[str, str]
@@ -133,17 +188,35 @@ class Registry:
             else:
                 client.set_registered_model_alias(self.agent, alias, str(number))
 
-    def delete_runs(self, runs: list[str]) -> bool:
-        """Return whether they are gone for good. A server only moves them to its bin."""
+    def delete_version_tags(self, tags: Mapping[str, Sequence[str]]) -> None:
+        """Delete tags by version. MLflow takes a transaction for each, and there are thousands."""
+        pairs = [(version, key) for version, keys in tags.items() for key in keys]
+        with self.mlflow() as client:
+            if not self.home.server:
+                delete_version_tags(self.home, self.agent, pairs)
+                return
+            for version, key in pairs:
+                client.delete_model_version_tag(self.agent, version, key)
+
+    def delete_runs(self, runs: list[str]) -> list[str]:
+        """Delete runs for good, and return what stays of them."""
         with self.mlflow() as client:
             if self.home.server:
                 for run in runs:
                     client.delete_run(run)
-                return not runs
+                in_bin = "Its runs are in the server's bin until `mlflow gc` is run there."
+                return [in_bin] if runs else []
             for run in runs:
                 client._tracking_client.store._hard_delete_run(run)  # As `mlflow gc` does.
-        compact(self.home)
-        return True
+        try:
+            with self.mlflow():
+                compact(self.home)
+        except DiskFullError:
+            return [
+                f"Deleted rows in {self.home.database}, since its disk has no room to rebuild it. "
+                "The next `cfr gc` with room removes them."
+            ]
+        return []
 
     @cached_property
     def _client(self) -> MlflowClient:
@@ -172,6 +245,20 @@ class Registry:
             known = ", ".join(f"{alias} ({number})" for alias, number in sorted(aliases.items()))
             raise NotFoundError(f"Agent {self.agent} has no release {reference}. It has: {known}.")
         return aliases[str(reference)]
+
+
+def versions(registry: Registry) -> list[Any]:
+    """MLflow's model versions, oldest first."""
+    if not registry.exists():
+        return []
+    with registry.mlflow() as client:
+        found = pages(client.search_model_versions, f"name = '{registry.agent}'")
+        return sorted((v for v in found if MANIFEST_TAG in v.tags), key=lambda v: int(v.version))
+
+
+def has_passed(version: Any) -> bool:
+    """Return whether a model version passed its review."""
+    return str(version.tags.get("review", "")).startswith("Passed")
 
 
 def pages(search: Any, *arguments: Any) -> Iterator[Any]:

@@ -11,11 +11,11 @@ from cfr_ray.config.requested import flatten
 from cfr_ray.config.settings import Settings
 from cfr_ray.data.weights import Files
 from cfr_ray.evaluation.metrics import continual_metrics
-from cfr_ray.registry.manifest import Manifest
+from cfr_ray.registry.manifest import Domain, Manifest
 from cfr_ray.registry.store import Registry, pages
 from cfr_ray.training.result import TrainingResult
 
-_EXPERT_TAG = "cfr.expert"
+DOMAIN_TAG, _EXPERT_TAG = "cfr.domain", "cfr.expert"
 
 
 def log_run(
@@ -41,7 +41,7 @@ def log_run(
         f"skipped/{_key(kind)}": str(count) for kind, count in skipped.items()
     }
     if learned := manifest.domain(manifest.stages[-1].learned or ""):
-        tags |= {"cfr.domain": learned.name, _EXPERT_TAG: learned.expert}
+        tags |= {DOMAIN_TAG: learned.name, _EXPERT_TAG: learned.expert}
     names = [domain.name for domain in manifest.domains]
     matrix = {
         "columns": names,
@@ -80,12 +80,52 @@ def runs_tagged(registry: Registry, tag: str, value: str) -> Iterator[Any]:
             yield from pages(client.search_runs, experiments, f"tags.`{tag}` = '{value}'")
 
 
+def release_runs(registry: Registry) -> list[Any]:
+    """Return the runs behind releases, and those of commits that failed. Newest first."""
+    return list(runs_tagged(registry, "cfr.run", "release"))
+
+
+def training_runs(runs: Sequence[Any], domain: Domain) -> list[Any]:
+    """Return those of `release_runs` that made a domain's expert, or one that it grew from."""
+    found, names = [], set[str]()
+    for run in runs:
+        if run.info.status != "FINISHED":
+            continue
+        name = run.data.tags.get(DOMAIN_TAG)
+        if name == domain.name and run.data.tags.get(_EXPERT_TAG) == domain.expert:
+            names.add(name)
+        if name in names:
+            found.append(run)
+            if run.info.run_name.startswith("merge "):
+                names.update(domain.parts)
+            elif not run.info.run_name.startswith("extend "):
+                names.remove(name)  # It was trained afresh, so no older run went into it.
+    return found
+
+
+def copy_training(registry: Registry, run: Any) -> None:
+    """Copy a run's settings and loss curves, and nothing that it has on other domains."""
+    info, params = run.info, run.data.params
+    with registry.mlflow() as client:
+        copy = client.create_run(info.experiment_id, info.start_time, run.data.tags).info.run_id
+        curves = (
+            client.get_metric_history(info.run_id, key) for key in ("loss", "validation_loss")
+        )
+        client.log_batch(
+            copy,
+            [Metric(p.key, p.value, p.timestamp, p.step) for curve in curves for p in curve],
+            [Param(key, value) for key, value in params.items() if not key.startswith("domains.")],
+        )
+        client.set_terminated(copy, end_time=info.end_time)
+
+
 def loss_curve(registry: Registry, expert: str) -> list[float]:
-    """Empty if the expert was enrolled, or its run has been deleted."""
+    """Return the losses of an expert's training. There are none if it was not trained here."""
     for run in runs_tagged(registry, _EXPERT_TAG, expert):
         with registry.mlflow() as client:
             points = client.get_metric_history(run.info.run_id, "loss")
-        return [point.value for point in sorted(points, key=lambda point: point.step)]
+        if points:  # A later correction may have kept the expert, and taken no step.
+            return [point.value for point in sorted(points, key=lambda point: point.step)]
     return []
 
 

@@ -4,15 +4,18 @@ import hashlib
 import os
 import pickle
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from cfr_ray.config.settings import Settings
+from cfr_ray.config.settings import CacheSettings, Settings
 from cfr_ray.data.location import Location
 from cfr_ray.errors import SettingsError
 from cfr_ray.registry.home import Home
+from cfr_ray.registry.manifest import Release
 
+_ELSEWHERE = "cache-dirs"
+"""A folder of the home, with a note of each `cache.dir` that was used, for a purge to find."""
 Value = TypeVar("Value")
 
 
@@ -20,6 +23,7 @@ class Cache:
     def __init__(self, home: Home, agent: str, settings: Settings) -> None:
         self._home = home = home.writable
         root = own = Location.of(settings.cache.dir or home.folder / "cache")
+        self._elsewhere = str(root) if settings.cache.dir else None
         if settings.cache.dir:  # Other homes may share it.
             root /= _short(home.identity)
             # Only this machine's locks tell which of the runs are dead.
@@ -44,6 +48,10 @@ class Cache:
         self.clear_dead_runs()
         token = os.urandom(8).hex()
         with self._home.lock(f"run-{token}"):
+            if self._elsewhere:
+                note = Location.of(self._home.folder / _ELSEWHERE / _short(self._elsewhere))
+                if not note.is_file():
+                    note.write_whole(self._elsewhere.encode())
             try:
                 yield self._rows / token
             finally:
@@ -58,6 +66,13 @@ class Cache:
     def _clear(self, folder: Location) -> None:
         folder.delete_folder()
         (self._home.folder / "locks" / f"run-{folder.name}").unlink(missing_ok=True)
+
+
+def caches_of(home: Home, agent: str, releases: Iterable[Release]) -> list[Cache]:
+    """Return the home's own cache, those of these releases, and any other that a run has used."""
+    folders = {release.manifest.settings.cache.dir for release in releases}
+    folders |= {note.read_text() for note in (home.folder / _ELSEWHERE).glob("?" * 16)}
+    return [Cache(home, agent, Settings(cache=CacheSettings(dir=f))) for f in folders | {None}]
 
 
 def _short(text: str) -> str:

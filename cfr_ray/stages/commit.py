@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 
 from cfr_ray.config.settings import Settings
 from cfr_ray.errors import ChangedMeanwhileError
+from cfr_ray.registry.champions import move, settle
 from cfr_ray.registry.damage import find_damage
-from cfr_ray.registry.history import end_release
+from cfr_ray.registry.deleting import end_release
 from cfr_ray.registry.manifest import Domain, Manifest, Release, Stage
 from cfr_ray.registry.review import Verdict, describe, review
-from cfr_ray.registry.store import CHALLENGER, CHAMPION, Registry
+from cfr_ray.registry.store import CHALLENGER, CHAMPION, PURGE_REASON, Registry
 from cfr_ray.registry.tracking import log_run
 from cfr_ray.routing.pins import pin_count
 from cfr_ray.runtime.executor import Context
@@ -45,6 +46,7 @@ class Change:
 
 def commit(context: Context, registry: Registry, change: Change) -> tuple[Release, Verdict]:
     """Artifacts are written first and aliases move last, so a crash leaves the old release."""
+    settle(registry)
     aliases = registry.aliases()
     if not change.aliases and aliases.get(CHALLENGER) != (change.base and change.base.number):
         raise _changed()
@@ -59,7 +61,7 @@ def commit(context: Context, registry: Registry, change: Change) -> tuple[Releas
     manifest, champion = draft.manifest, registry.find(CHAMPION)
     verdict = review(manifest, champion)
     if change.aliases:
-        verdict = Verdict(CHAMPION in change.aliases, "a purge does not wait for a review")
+        verdict = Verdict(CHAMPION in change.aliases, PURGE_REASON)
     elif damage := find_damage(draft):
         verdict = Verdict(False, " ".join(damage).removesuffix("."))
     run_id = log_run(registry, manifest, change.training, change.skipped_rows)
@@ -71,8 +73,7 @@ def commit(context: Context, registry: Registry, change: Change) -> tuple[Releas
     if registry.aliases() != aliases:
         end_release(registry, release.number, "the agent was changed from elsewhere meanwhile.")
         raise _changed()
-    for alias in change.aliases or (CHALLENGER, *[CHAMPION] * verdict.promoted):
-        registry.point(alias, release.number)
+    move(registry, release.number, change.aliases or (CHALLENGER, *[CHAMPION] * verdict.promoted))
     return release, verdict
 
 

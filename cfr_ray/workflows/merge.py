@@ -8,8 +8,9 @@ from cfr_ray.config.requested import RequestedSettings
 from cfr_ray.config.settings import Settings
 from cfr_ray.data.sources import DomainFiles, check_name
 from cfr_ray.data.weights import Files, Weights
-from cfr_ray.errors import InputError
+from cfr_ray.errors import InputError, NotFoundError
 from cfr_ray.evaluation.record import Score
+from cfr_ray.registry.champions import finish_interrupted
 from cfr_ray.registry.manifest import Domain, Release
 from cfr_ray.registry.review import Verdict
 from cfr_ray.registry.store import CHALLENGER, Registry
@@ -25,6 +26,7 @@ from cfr_ray.stages.commit import Change, commit
 from cfr_ray.training.result import TrainingResult
 from cfr_ray.workflows.distilling import Distilling
 from cfr_ray.workflows.merged_domain import MergedDomain
+from cfr_ray.workflows.revise import FINISHED
 
 _SUGGESTED = 50
 
@@ -46,6 +48,8 @@ def merge(
     requested.allow_only("train.", "data.", "review.", "lear.")
     requested.refuse_other_domains([name])
     with changing(registry, executor.stop_workers):
+        if finished := _finish_interrupted(registry, request):
+            return finished
         base = registry.release(CHALLENGER)
         members = _members(base, request)
         settings, defaults = requested.resolve(base.manifest.defaults)
@@ -75,6 +79,29 @@ def merge(
             release, verdict = commit(context, registry, change)
         cache.checkpoints(name).delete_folder()
     return release, verdict, _merging(merged, release, bool(distilling.rows)), warnings
+
+
+def _finish_interrupted(
+    registry: Registry, request: MergeRequest
+) -> tuple[Release, Verdict, Merging, list[str]] | None:
+    """Promote this same merge, if a kill left it as the challenger after it had passed."""
+    head = registry.release(CHALLENGER)
+    domain = head.manifest.domain(request.into)
+    if not (domain and head.manifest.parent and domain.parts.keys() >= set(request.names)):
+        return None
+    try:
+        base = registry.release(head.manifest.parent)
+    except NotFoundError:
+        return None
+    members = [each for each in base.manifest.domains if each.name in request.names]
+    if not finish_interrupted(registry, _title([each.name for each in members], request.into)):
+        return None
+    merged = MergedDomain(base, members, request.into, {})
+    return head, FINISHED, _merging(merged, head, bool(request.data) and not merged.by_head), []
+
+
+def _title(names: Sequence[str], into: str) -> str:
+    return f"merge {', '.join(names)} into {into}"
 
 
 def suggest(release: Release) -> MergeSuggestions:
@@ -151,7 +178,7 @@ def _change(
 
     shared = weights.get("shared")
     return Change(
-        f"merge {', '.join(names)} into {merged.name}",
+        _title(names, merged.name),
         base,
         with_reject_rate(settings),
         with_reject_rate(defaults),

@@ -4,50 +4,58 @@ from dataclasses import replace
 
 from cfr_ray.config.settings import Settings
 from cfr_ray.errors import CfrError, NotFoundError
+from cfr_ray.registry.champions import finish_interrupted
 from cfr_ray.registry.comparisons import runs_comparing
-from cfr_ray.registry.history import end_release, live_releases, mark_purged, sweep, was_purged
+from cfr_ray.registry.deleting import end_release, ended_holders, names_in, sweep
+from cfr_ray.registry.history import live_releases
 from cfr_ray.registry.manifest import Release
-from cfr_ray.registry.store import CHALLENGER, CHAMPION, Registry
+from cfr_ray.registry.store import CHALLENGER, CHAMPION, PURGED, Registry
 from cfr_ray.results import Purge
-from cfr_ray.runtime.cache import Cache
+from cfr_ray.runtime.cache import caches_of
 from cfr_ray.runtime.executor import Executor
 from cfr_ray.runtime.locks import changing
 from cfr_ray.runtime.progress import Progress
 from cfr_ray.stages.commit import Change
+from cfr_ray.workflows.purge_traces import derived_experts, in_related_agents, was_attempted
 from cfr_ray.workflows.revise import apply, without
 
 
 def purge(
     registry: Registry, name: str, executor: Executor, progress: Progress
 ) -> tuple[Release, Purge]:
-    """Every step looks at what is left to do, so it can be run again after a crash."""
+    """Delete a domain, and also return the release that the next change builds on."""
+    report = delete_domain(registry, name, executor, progress)
+    return registry.release(CHALLENGER), report
+
+
+def delete_domain(registry: Registry, name: str, executor: Executor, progress: Progress) -> Purge:
+    """Delete a domain, and list what stays. The agent need not have a release.
+
+    Every step looks at what is left to do, so it can be run again after a crash.
+    """
+    if not registry.home.server and not registry.home.folder.is_dir():
+        raise _unknown(registry, name, [])
     with changing(registry, executor.stop_workers):
-        holders = [release for release in live_releases(registry) if _mentions(release, name)]
-        head = registry.release(CHALLENGER)
-        cache = Cache(registry.home, registry.agent, head.manifest.settings)
-        if not (holders or was_purged(registry, name) or cache.checkpoints(name).is_folder()):
-            raise NotFoundError(f"No release of {registry.agent} has a domain {name!r}.")
+        live = live_releases(registry)
+        holders = [release for release in live if _mentions(release, name)]
+        ended = ended_holders(registry, name)
+        elsewhere = in_related_agents(registry, name, holders)
+        if not (holders or any(ended.values()) or was_attempted(registry, name, live)):
+            raise _unknown(registry, name, elsewhere)
         _move_aliases(registry, name, executor, progress)
-        left = []
-        used = {r.manifest.settings.cache: r.manifest.settings for r in (head, *holders)}
-        for settings in used.values():
-            try:
-                cache = Cache(registry.home, registry.agent, settings)
-                cache.checkpoints(name).delete_folder()
-                cache.kept.delete_folder()
-                cache.clear_dead_runs()
-            except (OSError, CfrError) as error:
-                left.append(f"Its checkpoints in {settings.cache.dir} ({error}).")
-        mark_purged(registry, name)
-        for release in holders:
-            end_release(registry, release.number, f"{name} was purged.")
-        _, unreached = sweep(registry, runs_comparing(registry, name))
-        head = registry.release(CHALLENGER)
-    left += unreached
+        numbers = [release.number for release in holders]
+        left = elsewhere + derived_experts(registry, name, [*numbers, *ended])
+        left += _clear_caches(registry, name, live)
+        # Those that had ended are marked too, since a server may still have one in memory.
+        for number in (*numbers, *ended):
+            end_release(registry, number, name + PURGED, purged=name)
+        if registry.exists():
+            left += sweep(registry, runs_comparing(registry, name))
+        head = registry.head()
     domains = filter(None, (release.manifest.domain(name) for release in holders))
     if parts := sorted({part for domain in domains for part in domain.parts} - {name}):
         left.append(f"{', '.join(parts)}, in releases from before the merge. Purge each by name.")
-    if head.manifest.shared:
+    if head and head.manifest.shared:
         left.append(
             "What it taught the shared weights, which the other experts depend on. Only a new "
             "agent, learned without it, removes that."
@@ -58,16 +66,36 @@ def purge(
         "They hold its requests and answers until they expire or you delete them."
     )
     left.append("Exports, reports, predictions and copies of the home, which are not tracked.")
-    return head, Purge(ended=[release.number for release in holders], not_reached=left)
+    return Purge(ended=numbers, not_reached=left)
+
+
+def _unknown(registry: Registry, name: str, elsewhere: list[str]) -> NotFoundError:
+    message = f"No release of {registry.agent} has a domain {name!r}. Check --home and --agent."
+    return NotFoundError("\n".join([message, *elsewhere]))
 
 
 def _mentions(release: Release, name: str) -> bool:
-    return release.manifest.domain(name) is not None or name in release.manifest.merged_into
+    return name in names_in(release.manifest)
+
+
+def _clear_caches(registry: Registry, name: str, releases: list[Release]) -> list[str]:
+    left = []
+    for cache in caches_of(registry.home, registry.agent, releases):
+        try:
+            cache.checkpoints(name).delete_folder()
+            cache.kept.delete_folder()
+            cache.clear_dead_runs()
+        except (OSError, CfrError) as error:
+            left.append(f"Its checkpoints in {cache.checkpoints(name)} ({error}).")
+    return left
 
 
 def _move_aliases(registry: Registry, name: str, executor: Executor, progress: Progress) -> None:
     """A champion and a waiting challenger each lose the domain, and keep their aliases."""
-    champion, challenger = registry.find(CHAMPION), registry.release(CHALLENGER)
+    finish_interrupted(registry, f"forget {name}")
+    champion, challenger = registry.find(CHAMPION), registry.head()
+    if challenger is None:
+        return
     if _mentions(challenger, name):
         challenger.require_domain(name)  # Refuse a merged one before anything moves.
     if champion and _mentions(champion, name):
@@ -83,7 +111,8 @@ def _purged(base: Release, name: str, aliases: tuple[str, ...]) -> Change:
         others = {k: v for k, v in settings.domains.items() if not k.startswith(f"{name}.")}
         return settings.model_copy(update={"domains": others})
 
+    change = without(base, name)
     # The release's own data settings may be this domain's, such as its description.
-    defaults = cleared(base.manifest.defaults)
-    settings = cleared(base.manifest.settings).model_copy(update={"data": defaults.data})
-    return replace(without(base, name), settings=settings, defaults=defaults, aliases=aliases)
+    defaults = cleared(change.defaults)
+    settings = cleared(change.settings).model_copy(update={"data": defaults.data})
+    return replace(change, settings=settings, defaults=defaults, aliases=aliases)

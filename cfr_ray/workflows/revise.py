@@ -1,7 +1,9 @@
 """New releases from stored moments alone: `forget` and `reroute`."""
 
 from cfr_ray.config.requested import RequestedSettings
-from cfr_ray.registry.manifest import Release
+from cfr_ray.config.settings import Settings
+from cfr_ray.registry.champions import finish_interrupted
+from cfr_ray.registry.manifest import Manifest, Release
 from cfr_ray.registry.review import Verdict
 from cfr_ray.registry.store import CHALLENGER, Registry
 from cfr_ray.runtime.cache import Cache
@@ -10,19 +12,30 @@ from cfr_ray.runtime.locks import changing
 from cfr_ray.runtime.progress import Progress
 from cfr_ray.stages.commit import Change, commit
 
+FINISHED = Verdict(True, "it had passed its review before the command was interrupted")
+
+
+def _settings_after(manifest: Manifest) -> Settings:
+    """Return a release's settings, but for the review settings that its own call gave."""
+    return manifest.settings.model_copy(update={"review": manifest.defaults.review})
+
 
 def without(base: Release, name: str) -> Change:
     manifest = base.manifest
     base.require_domain(name)
     kept = tuple(domain for domain in manifest.domains if domain.name != name)
     shared = manifest.shared if kept else None
-    return Change(f"forget {name}", base, manifest.settings, manifest.defaults, kept, shared)
+    return Change(
+        f"forget {name}", base, _settings_after(manifest), manifest.defaults, kept, shared
+    )
 
 
 def forget(
     registry: Registry, name: str, executor: Executor, progress: Progress
 ) -> tuple[Release, Verdict]:
     with changing(registry, executor.stop_workers):
+        if release := finish_interrupted(registry, f"forget {name}"):
+            return release, FINISHED
         return apply(registry, without(registry.release(CHALLENGER), name), executor, progress)
 
 
@@ -39,7 +52,7 @@ def reroute(
                 ["reroute", *(f"{key}={value}" for key, value in requested.overrides.items())]
             ),
             base,
-            requested.resolve(manifest.settings)[0],
+            requested.resolve(_settings_after(manifest))[0],
             requested.resolve(manifest.defaults)[1],
             manifest.domains,
             manifest.shared,

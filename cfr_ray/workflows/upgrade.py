@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from cfr_ray.config.settings import Settings
 from cfr_ray.data.advice import for_domain
 from cfr_ray.errors import DataError, InputError, NotFoundError
+from cfr_ray.registry.champions import finish_interrupted
 from cfr_ray.registry.manifest import Release
 from cfr_ray.registry.origin import origin_of, set_origin
 from cfr_ray.registry.review import Verdict
@@ -111,6 +112,9 @@ class _UpgradeSteps:
         with changing(self._target, self._executor.stop_workers):
             self._target.create()
             set_origin(self._target, self._source.agent)
+            head = self._target.head()
+            if head and head.stages[-1].learned in [plan.name for plan in self.plans]:
+                finish_interrupted(self._target, head.manifest.change)
 
     def learn(self, plan: DomainPlan) -> None:
         if plan.is_begun and not plan.parts:

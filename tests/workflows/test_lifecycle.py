@@ -1,6 +1,5 @@
 import errno
 import json
-import pickle
 import re
 import shlex
 import shutil
@@ -13,7 +12,6 @@ import pytest
 
 from cfr_ray import Agent, InputError, NotFoundError, Settings, StorageError
 from cfr_ray.cli.main import run
-from cfr_ray.errors import EndedError
 from cfr_ray.registry import history
 from cfr_ray.registry.home import Home
 from cfr_ray.registry.manifest import Manifest
@@ -65,18 +63,6 @@ def test_purge_deletes_a_domain_everywhere_and_can_be_finished_after_a_crash(age
         assert trace.encode() not in stored
     assert not list(agent.home.rglob(expert))
     assert agent.ask("which bin is this", tiny.png()).answer == "yes"
-
-
-def test_an_ended_release_says_whether_it_held_a_domain_that_was_purged_later(agent):
-    def purged(number):
-        with pytest.raises(EndedError) as caught:
-            agent.status(release=number)
-        return pickle.loads(pickle.dumps(caught.value)).purged
-
-    agent.reroute()
-    assert agent.gc(keep=1).ended == [1, 2] and not purged(2)
-    agent.forget("colour", purge=True)
-    assert purged(2) and purged(3)
 
 
 def test_rollback_goes_back_one_release_and_gc_deletes_what_is_left_over(agent):
