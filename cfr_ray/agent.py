@@ -93,7 +93,7 @@ class Agent:
         skip_bad_rows: bool = False,
     ) -> Released:
         """Learn each `[NAME=]DATA` or `{"name": rows}` in order, with one release each."""
-        requested = RequestedSettings.of(config, overrides)
+        requested = RequestedSettings.of(config, overrides).for_command("learn")
         from cfr_ray.workflows.call_settings import CallSettings
         from cfr_ray.workflows.learn import learn
         from cfr_ray.workflows.learn_steps import LearnSteps
@@ -109,9 +109,12 @@ class Agent:
                 done = learn(
                     LearnSteps(self._registry, located, call, flags, executor, self._progress)
                 )
+        if not done.learned:
+            requested.refuse_unkept(done.release.manifest.defaults)
         return self._released(
             done.release,
             done.verdict,
+            lasting=_lasting(requested, done.release),
             learned=done.learned,
             warnings=done.warnings,
             corrections=done.corrections,
@@ -177,7 +180,9 @@ class Agent:
         """Answer every row in input order: as JSON lines in `out` or, without one, as a list."""
         from cfr_ray.workflows.predict import Predictor
 
-        requested, chosen = RequestedSettings.of(None, overrides), self._release(release)
+        requested = RequestedSettings.of(None, overrides).for_command("predict")
+        chosen = self._release(release)
+        requested.refuse_other_domains([domain.name for domain in chosen.manifest.domains])
         chosen, sampling = (
             chosen.with_settings(requested),
             Sampling(constraint=constraint_of(schema)),
@@ -215,6 +220,7 @@ class Agent:
 
         changed = dict(overrides or {}) | ({} if upstream is None else {"serve.upstream": upstream})
         changed |= {} if log is None else {"serve.log": os.fspath(log)}
+        RequestedSettings.of(None, changed).for_command("serve")
         return running(self._home, self.name, str(release), changed, host, port, route_prefix)
 
     def inbox(
@@ -249,7 +255,9 @@ class Agent:
         """
         from cfr_ray.report.row_file import RowFile
 
-        requested, chosen = RequestedSettings.of(None, overrides), self._release(release)
+        command = "evaluate DATA" if data else "evaluate"
+        requested = RequestedSettings.of(None, overrides).for_command(command)
+        chosen = self._release(release)
         row_file = None if rows is None else RowFile(Location.of(rows))
         if data:
             if orders is not None:
@@ -289,7 +297,7 @@ class Agent:
         `methods` are names, or "all". Each takes the best of `learning_rates` on validation rows.
         Either may be one string with commas.
         """
-        requested = RequestedSettings.of(config, overrides)
+        requested = RequestedSettings.of(config, overrides).for_command("compare")
         from cfr_ray.workflows.compare import compare
         from cfr_ray.workflows.preflight import LearnFlags
 
@@ -364,9 +372,10 @@ class Agent:
         """Release the same experts under other `router.*` settings. No backbone is loaded."""
         from cfr_ray.workflows.revise import reroute
 
-        requested = RequestedSettings.of(None, overrides)
+        requested = RequestedSettings.of(None, overrides).for_command("reroute")
         with self._executors.distributed() as executor:
-            return self._released(*reroute(self._existing(), requested, executor, self._progress))
+            release, verdict = reroute(self._existing(), requested, executor, self._progress)
+        return self._released(release, verdict, lasting=_lasting(requested, release))
 
     def merge(
         self,
@@ -383,12 +392,15 @@ class Agent:
         """
         from cfr_ray.workflows.merge import MergeRequest, merge
 
-        requested, registry = RequestedSettings.of(None, overrides), self._existing()
+        requested = RequestedSettings.of(None, overrides).for_command("merge")
+        registry = self._existing()
         with Inputs() as inputs, self._executors.distributed() as executor:
             located = {} if data is None else inputs.unnamed_or_domains(data)
             request = MergeRequest(names, into, located, requested, skip_bad_rows)
             release, verdict, merged, warnings = merge(registry, request, executor, self._progress)
-        return Merged(**dict(self._released(release, verdict, warnings=warnings)), merged=merged)
+        lasting = _lasting(requested, release)
+        released = self._released(release, verdict, warnings=warnings, lasting=lasting)
+        return Merged(**dict(released), merged=merged)
 
     def suggest_merges(self) -> MergeSuggestions:
         """The closest pairs of domains, from their moments."""
@@ -411,7 +423,7 @@ class Agent:
         `NAME=DATA` or `{"name": rows}` stands for a domain's stored data. If that is gone, the
         domain's head is carried over, and a domain with none is left out and named in the result.
         """
-        requested = RequestedSettings.of(config, overrides)
+        requested = RequestedSettings.of(config, overrides).for_command("upgrade")
         from cfr_ray.registry.store import Registry
         from cfr_ray.workflows.upgrade import upgrade
         from cfr_ray.workflows.upgrade_plan import UpgradeRequest
@@ -421,7 +433,10 @@ class Agent:
             given = [pair for each in data for pair in inputs.domains([each]).items()]
             request = UpgradeRequest(release, requested, given, _listed(without), skip_bad_rows)
             with self._executors.distributed() as executor:
-                return upgrade(source, target, request, executor, self._progress)
+                upgraded = upgrade(source, target, request, executor, self._progress)
+        newest = target.release(upgraded.release)
+        requested.refuse_unkept(newest.manifest.defaults)
+        return upgraded.model_copy(update={"lasting": _lasting(requested, newest)})
 
     def export(
         self, folder: StrPath, *, release: int | str = "champion", target: str | None = None
@@ -470,10 +485,10 @@ class Agent:
         """Read and check data as `learn` does, but for the limits that need the model."""
         from cfr_ray.workflows.check import check
 
-        requested = RequestedSettings.of(config, overrides)
+        requested = RequestedSettings.of(config, overrides).for_command("check")
         stored = self._home.server or self._home.database.exists()
         if stored and (head := self._registry.head()):
-            settings = requested.resolve(head.manifest.defaults, new=config is None)[0]
+            settings = requested.resolve(head.manifest.defaults)[0]
         else:
             settings = requested.resolve(requested.for_new_agent(lambda: False), new=True)[0]
         with Inputs() as inputs:
@@ -481,6 +496,7 @@ class Agent:
                 name, files = inputs.one(data)
             except DataError as error:
                 return Check(rows=0, test_rows=0, problems=[str(error)], warnings=[])
+            requested.refuse_other_domains([name])
             reading = requested.for_domain(settings, name).reading
             return check(
                 files, reading, self._progress, samples=samples, skip_bad_rows=skip_bad_rows
@@ -527,6 +543,12 @@ class Agent:
             evaluation=evaluation_of(release),
             **more,
         )
+
+
+def _lasting(requested: RequestedSettings, release: Release) -> dict[str, Any]:
+    from cfr_ray.registry.summaries import shown_values
+
+    return shown_values(release.manifest.defaults, requested.lasting)
 
 
 def _listed(value: Any) -> list[Any]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -63,6 +63,8 @@ class Status(Result):
     backbone: str
     domains: list[DomainStatus]
     router_sha256: str
+    settings: dict[str, Any] = {}
+    """The agent's defaults, by dotted key, where they differ from the built-in ones."""
     problems: list[str] = []
     """The release's missing or damaged files, and what to do. Only `status` looks for them."""
 
@@ -178,6 +180,8 @@ class Released(Status):
     evaluation: Evaluation
     learned: list[str] = []
     """The domains that this call trained. It skips those that it already knew."""
+    lasting: dict[str, Any] = {}
+    """This call's overrides that the agent keeps for later calls."""
     warnings: list[str] = []
     read_as: dict[str, dict[str, str]] = {}
     """By domain, as `check` gives it."""

@@ -1,6 +1,7 @@
 """Results as a person reads them."""
 
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from functools import singledispatch
 
 from rich import box
@@ -32,6 +33,7 @@ from cfr_ray.results import (
 from cfr_ray.runtime.progress import printable
 
 _VIA = {"head": "head", "lora": "LoRA"}
+_LASTING = "These settings are lasting, so later commands use them too:"
 
 
 def say(text: str) -> None:
@@ -55,6 +57,13 @@ def _cell(value: object) -> str:
     if isinstance(value, float):
         return f"{value:.1f}"
     return "-" if value is None else printable(str(value))
+
+
+def _list_settings(title: str, values: Mapping[str, object]) -> None:
+    if values:
+        say(title)
+    for key, value in values.items():
+        say(f"  {key}: {json.dumps(value, ensure_ascii=False)}")
 
 
 @singledispatch
@@ -101,6 +110,7 @@ def _status(result: Status) -> None:
     )
     for domain in (each for each in result.domains if each.merged):
         say(f"{domain.name} is merged from {', '.join(domain.merged)}.")
+    _list_settings("Its settings, where they differ from the built-in ones:", result.settings)
     for problem in result.problems:
         say(f"Problem: {problem}")
 
@@ -153,6 +163,7 @@ def _released(result: Released) -> None:
     _evaluation(result.evaluation)
     if result.corrections:
         say(f"{result.corrections.summary}.")
+    _list_settings(_LASTING, result.lasting)
     if result.promoted:
         say(f"Release {result.release} is the champion: {result.reason}.")
     else:
@@ -201,6 +212,7 @@ def _upgraded(result: Upgraded) -> None:
     for domain in result.upgraded:
         for note in domain.notes:
             say(f"{domain.name}: {note}")
+    _list_settings(_LASTING, result.lasting)
     if not result.promoted:
         say(f"Release {result.release} waits as challenger: {result.reason}.")
         say(f"To promote it: cfr promote {result.release} --agent {result.agent}")

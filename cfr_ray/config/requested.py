@@ -3,7 +3,6 @@
 import copy
 import difflib
 import os
-import re
 import shlex
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from typing import Any, get_args
 import yaml
 from pydantic import ValidationError
 
+from cfr_ray.config.lifetimes import UNUSED_BY_METHOD, commands_using, lasts, plain_key
 from cfr_ray.config.settings import ColumnRole, RouterSettings, Settings
 from cfr_ray.config.stored import WITHOUT_HEADS
 from cfr_ray.errors import SettingsError
@@ -28,11 +28,6 @@ _CHANGED_IN_PRESETS = {
     "lear-vit": ("lear.kl_weight", "train.clip"),
 }
 """An agent that exists keeps its own values for these."""
-ONE_CALL = ("train.", "data.")
-_PER_DOMAIN = re.compile(
-    r"^domains\.[A-Za-z][\w-]*\.(?=train\.|data\.|expert\.(kind|closed)$|router\.reject_rate$)",
-    re.ASCII,
-)
 _EMBEDDERS = ("router.text_embedder", "router.image_embedder")
 _ANY_METHOD = Settings(router=RouterSettings(reject_rate=0))
 _MAX_CONFIG_BYTES = 2**20
@@ -62,8 +57,40 @@ class RequestedSettings:
         cls, config: Config = None, overrides: Mapping[str, Any] | None = None
     ) -> "RequestedSettings":
         requested = cls(_read(config), _exact_epochs(dict(flatten(overrides or {}))))
+        if "preset" in requested.overrides:
+            raise SettingsError("preset: no such setting. Name a preset with --config.")
         with_values(_ANY_METHOD, requested.config | requested.overrides)
         return requested
+
+    def for_command(self, command: str) -> "RequestedSettings":
+        """Return these settings, or refuse an override that the command would ignore."""
+        for key in reversed(self.overrides):  # Those that the user gave come last.
+            if command not in (commands := commands_using(key)):
+                raise SettingsError(
+                    f"{key}: `cfr {command}` does not use this setting, so leave it out. "
+                    f"It applies only to {', '.join(commands)}."
+                )
+        return self
+
+    @property
+    def lasting(self) -> dict[str, Any]:
+        """The overrides that a release keeps as the agent's defaults."""
+        return {key: value for key, value in self.overrides.items() if lasts(key)}
+
+    def refuse_unkept(self, defaults: Settings) -> None:
+        """Refuse a lasting override that these defaults lack, since the call made no release."""
+        fixed = fixed_keys(defaults)
+        for key, value in self.lasting.items():
+            if key.startswith(fixed) or with_values(defaults, {key: value}) == defaults:
+                continue
+            advice = "Leave it out, or pass it when you learn new data."
+            if "reroute" in commands_using(key):
+                text = "null" if value is None else value
+                advice = f"To change it, run: cfr reroute --set {shlex.quote(f'{key}={text}')}"
+            raise SettingsError(
+                f"{key}: every domain was already learned, so there is no new release to keep "
+                f"this setting. {advice}"
+            )
 
     def for_new_agent(self, has_gpu: Callable[[], bool]) -> Settings:
         """The defaults that a first `learn` leaves with the agent."""
@@ -72,7 +99,7 @@ class RequestedSettings:
             spec = with_values(_ANY_METHOD, values | self.overrides).spec
             preset = _read(spec.presets[has_gpu()])
             values = preset | without_presets_model(values, preset)
-        lasting = {k: v for k, v in self.overrides.items() if not k.startswith(ONE_CALL)}
+        lasting = self.lasting
         if lasting.get("method", values["method"]) != values["method"] and "preset" in self.config:
             raise SettingsError(f"method: preset {values['preset']} is for {values['method']}.")
         values |= without_presets_model(lasting, values)
@@ -89,26 +116,48 @@ class RequestedSettings:
 
     def resolve(self, defaults: Settings, *, new: bool = False) -> tuple[Settings, Settings]:
         """Return the settings of this call, and the agent's defaults after it."""
-        asked = ({} if new else self._config_for(defaults)) | self.overrides
+        self._refuse_unused_by(defaults)
+        config = {} if new else self._config_for(defaults)
         fixed = fixed_keys(defaults)
         if not new:
-            _refuse_changes(defaults, {k: v for k, v in asked.items() if k.startswith(fixed)})
-            for key in _EMBEDDERS:
-                if (
-                    self.overrides.get(key, "") is None
-                    and dict(flatten(defaults.model_dump()))[key]
-                ):
-                    raise SettingsError(
-                        f"{key}: an agent keeps the embedders that it began with. `cfr upgrade` "
-                        "learns its domains again with others."
-                    )
-        free = {key: value for key, value in asked.items() if not key.startswith(fixed)}
-        lasting = {k: v for k, v in free.items() if k in self.overrides}
-        lasting = {k: v for k, v in lasting.items() if not k.startswith(ONE_CALL)}
+            self._refuse_changes(defaults, config)
+        free = {k: v for k, v in (config | self.overrides).items() if not k.startswith(fixed)}
+        lasting = {k: v for k, v in self.lasting.items() if not k.startswith(fixed)}
         settings = with_values(defaults, free)
         if not settings.spec.has_heads:
             _refuse_heads(settings)
         return settings, with_values(defaults, lasting)
+
+    def _refuse_changes(self, agent: Settings, config: dict[str, Any]) -> None:
+        """Refuse another value for a setting that the agent's first release fixed."""
+        asked = config | self.overrides
+        if "backbone.model" in config:
+            asked = config | without_presets_model(self.overrides, config)
+        asked = {key: value for key, value in asked.items() if key.startswith(fixed_keys(agent))}
+        fixed = dict(flatten(agent.model_dump()))
+        wanted = dict(flatten(with_values(_ANY_METHOD, asked).model_dump()))
+        for key in ("backbone.model", *_EMBEDDERS):
+            if wanted[key] and (folder := Path(wanted[key]).expanduser()).is_dir():
+                wanted[key] = str(folder.resolve())
+        for key in asked:
+            is_branch = key.endswith("revision") and len(wanted[key] or "") != 40
+            # A config file is written for a first `learn`: its nulls and branches are left open.
+            is_open = key not in self.overrides and (wanted[key] is None or is_branch)
+            if wanted[key] != fixed[key] and not is_open:
+                has, wants = ("null" if v is None else v for v in (fixed[key], wanted[key]))
+                raise SettingsError(
+                    f"{key}: this agent uses {has}, and an agent keeps the models that it began "
+                    "with. To learn its domains again into another agent, run: "
+                    f"cfr upgrade --to NEW_AGENT --set {shlex.quote(f'{key}={wants}')}"
+                )
+
+    def _refuse_unused_by(self, agent: Settings) -> None:
+        for key in self.overrides:
+            if plain_key(key).startswith(UNUSED_BY_METHOD.get(agent.method, ())):
+                raise SettingsError(
+                    f"{key}: this agent's method is {agent.method}, which does not use this "
+                    "setting. Leave it out."
+                )
 
     def _config_for(self, agent: Settings) -> dict[str, Any]:
         """An agent keeps its backbone, so a preset that has moved on means what it meant then."""
@@ -150,7 +199,7 @@ class RequestedSettings:
     def allow_only(self, *prefixes: str) -> None:
         """Refuse a setting that this command would ignore."""
         for key in reversed(self.overrides):
-            if not _PER_DOMAIN.sub("", key).startswith(prefixes):
+            if not plain_key(key).startswith(prefixes):
                 allowed = ", ".join(f"{each}*" if each[-1] == "." else each for each in prefixes)
                 raise SettingsError(f"{key}: only {allowed} apply here.")
 
@@ -161,7 +210,7 @@ def fixed_keys(settings: Settings) -> tuple[str, ...]:
 
 
 def _exact_epochs(values: dict[str, Any]) -> dict[str, Any]:
-    """Whoever sets the epochs gets no more of them."""
+    """Setting `train.epochs` turns `train.min_steps` off, unless that is set beside it."""
     keys = (key.removesuffix("epochs") for key in values if key.endswith("train.epochs"))
     return {f"{key}min_steps": 0 for key in keys} | values
 
@@ -169,7 +218,7 @@ def _exact_epochs(values: dict[str, Any]) -> dict[str, Any]:
 def _refuse_heads(settings: Settings) -> None:
     values = dict(flatten(settings.model_dump()))
     for key, value in values.items():
-        own = _PER_DOMAIN.sub("", key)
+        own = plain_key(key)
         if own != "train.min_steps" and value != WITHOUT_HEADS.get(own, value):
             raise SettingsError(f"{key}: {settings.spec.title} takes only {WITHOUT_HEADS[own]}.")
 
@@ -181,23 +230,6 @@ def without_presets_model(values: dict[str, Any], preset: dict[str, Any]) -> dic
     return {"backbone.image_size": None, "backbone.revision": None} | values
 
 
-def _refuse_changes(defaults: Settings, asked: dict[str, Any]) -> None:
-    fixed = dict(flatten(defaults.model_dump()))
-    wanted = dict(flatten(with_values(_ANY_METHOD, asked).model_dump()))
-    for key in ("backbone.model", *_EMBEDDERS):
-        if wanted[key] and (folder := Path(wanted[key]).expanduser()).is_dir():
-            wanted[key] = str(folder.resolve())
-    for key in asked:
-        # The stored revision is a commit, which a branch name cannot be compared with.
-        loose = key.endswith("revision") and len(wanted[key] or "") != 40
-        if wanted[key] not in (fixed[key], None) and not loose:
-            raise SettingsError(
-                f"{key}: this agent uses {fixed[key]}, and its experts fit nothing else. "
-                "To learn its domains again into another agent, run: cfr upgrade --to NEW_AGENT "
-                f"--set {shlex.quote(f'{key}={wanted[key]}')}"
-            )
-
-
 def _read(config: Config) -> dict[str, Any]:
     if config is None:
         return {}
@@ -205,8 +237,9 @@ def _read(config: Config) -> dict[str, Any]:
         return _exact_epochs(dict(flatten(config.model_dump(exclude_unset=True))))
     name = os.fspath(config)
     if name in preset_names():
+        # A preset's file names its own preset, so its path or a copy of it means the same.
         preset = yaml.safe_load((_PRESETS / f"{name}.yaml").read_bytes())
-        return {"preset": name, **dict(flatten(preset))}
+        return _exact_epochs(dict(flatten(preset)))
     try:
         with open(name, "rb") as file:
             text = file.read(_MAX_CONFIG_BYTES + 1)
@@ -240,7 +273,7 @@ def with_values(settings: Settings, values: Mapping[str, Any]) -> Settings:
     for key, value in values.items():
         if key == "preset":
             continue
-        if (own := _PER_DOMAIN.sub("", key)) != key:
+        if (own := plain_key(key)) != key:
             checked = dict(flatten(with_values(_ANY_METHOD, {own: value}).model_dump()))
             tree["domains"][key.removeprefix("domains.")] = checked.get(own, value)
             continue

@@ -1,11 +1,21 @@
 """A release as the results that users see."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
+from cfr_ray.config.lifetimes import plain_key
+from cfr_ray.config.plugins import METHODS
+from cfr_ray.config.requested import flatten
+from cfr_ray.config.settings import Settings
+from cfr_ray.config.stored import WITHOUT_HEADS
 from cfr_ray.evaluation.metrics import continual_metrics
 from cfr_ray.evaluation.record import Score
 from cfr_ray.registry.manifest import Release, Stage
 from cfr_ray.results import DomainStatus, Evaluation, Status
+
+_URI = re.compile(r"^([\w+.-]+://)(?:.*@)?([^?#]*).*", re.DOTALL)
+_URI_SETTINGS = ("serve.", "cache.", "data.images")
 
 
 def status_of(agent: str, release: Release, aliases: Mapping[str, int]) -> Status:
@@ -28,7 +38,32 @@ def status_of(agent: str, release: Release, aliases: Mapping[str, int]) -> Statu
             for d in manifest.domains
         ],
         router_sha256=manifest.router_sha256,
+        settings=shown_values(manifest.defaults, _changed_keys(manifest.defaults)),
     )
+
+
+def shown_values(settings: Settings, keys: Iterable[str]) -> dict[str, Any]:
+    """Return these settings' values. A URI loses its user, password and query."""
+    values = dict(flatten(settings.model_dump(mode="json")))
+    shown = {key: values[key] for key in keys if key in values}
+    for key, value in shown.items():
+        if isinstance(value, str) and plain_key(key).startswith(_URI_SETTINGS):
+            shown[key] = _URI.sub(r"\1\2", value)
+    return shown
+
+
+def _changed_keys(defaults: Settings) -> list[str]:
+    """Return the keys that are not at their built-in values, but for the models' identities."""
+    built_in = dict(flatten(Settings().model_dump()))
+    if defaults.method in METHODS and not defaults.spec.has_heads:
+        built_in |= WITHOUT_HEADS
+    return [
+        key
+        for key, value in flatten(defaults.model_dump())
+        if (key, value) not in built_in.items()
+        and key not in ("method", "backbone.model")
+        and not key.endswith("revision")
+    ]
 
 
 def evaluation_of(release: Release) -> Evaluation:

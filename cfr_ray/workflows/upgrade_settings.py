@@ -1,10 +1,10 @@
 """An upgrade's settings: the old agent's, then each domain's own, then `--config`, then `--set`."""
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from cfr_ray.config.requested import (
-    ONE_CALL,
     RequestedSettings,
     fixed_keys,
     flatten,
@@ -47,7 +47,8 @@ class UpgradeSettings:
         self._old, self._requested = old, requested
         config, overrides = requested.config, requested.overrides
         self._reset = _OF_MODEL_AND_MACHINE if "preset" in config else ()
-        lasting = {key: value for key, value in overrides.items() if not key.startswith(ONE_CALL)}
+        self.review = {key: value for key, value in overrides.items() if key.startswith("review.")}
+        lasting = requested.lasting
         if "backbone.model" in config:
             lasting = without_presets_model(lasting, config)
         self._lasting = config | lasting
@@ -130,7 +131,8 @@ class UpgradeSettings:
     def _pinned(self, defaults: Settings) -> Settings:
         """A model that stays keeps its commit, so that the features of its heads stay too."""
         backbone, router, old = defaults.backbone, defaults.router, self._old
-        if (backbone.model, backbone.revision) != (old.backbone.model, old.backbone.revision):
+        stays = (backbone.model, backbone.revision) == (old.backbone.model, old.backbone.revision)
+        if not stays or (backbone.revision is None and Path(backbone.model).is_dir()):
             backbone = pin(backbone)
         for key in [f"{view}_embedder" for view in router.embedded_views]:
             if any(
@@ -164,4 +166,4 @@ class UpgradeCall(CallSettings):
 
     def on(self, base: Release | None) -> tuple[Settings, Settings]:
         defaults = self._settings.defaults_on(base)
-        return with_values(defaults, self.requested.overrides), defaults
+        return with_values(defaults, self.requested.overrides | self._settings.review), defaults

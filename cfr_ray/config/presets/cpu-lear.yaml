@@ -1,5 +1,6 @@
 # cfr learn DATA --config cpu-lear
 # Image classification on a laptop. Each domain keeps its own blocks, so none drifts.
+preset: cpu-lear
 method: lear
 backbone:
   model: facebook/dinov2-small

@@ -1,5 +1,6 @@
 # cfr learn DATA --config cpu-text
 # A 135M chat model for domains without images.
+preset: cpu-text
 method: cf-router
 backbone:
   model: HuggingFaceTB/SmolLM2-135M-Instruct
@@ -10,5 +11,6 @@ router:
   image_embedder: null
 train:
   epochs: 1
+  min_steps: 100
   batch_size: 4
   learning_rate: 1.0e-3

@@ -1,5 +1,6 @@
 # cfr learn DATA --config gpu-small
 # Qwen3-VL 4B, whose weights take 9 GB, for one GPU of 16 to 24 GB.
+preset: gpu-small
 method: cf-router
 backbone:
   model: Qwen/Qwen3-VL-4B-Instruct
@@ -9,17 +10,16 @@ expert:
   rank: 16
   alpha: 32
   dropout: 0.05
-  projector: lora
 train:
   epochs: 2
+  min_steps: 100
   batch_size: 16
   learning_rate: 2.0e-4
-  projector_learning_rate: 2.0e-4
+  projector_learning_rate: 2.0e-5
   gradient_checkpointing: true
 encode:
   batch_size: 4
 generate:
-  max_tokens: 512
   batch_size: 16
   max_experts: 8
 cluster:

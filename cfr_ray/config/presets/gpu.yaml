@@ -1,5 +1,6 @@
 # cfr learn DATA --config gpu
 # Qwen3-VL 8B, for a GPU of 40 GB or more.
+preset: gpu
 method: cf-router
 backbone:
   model: Qwen/Qwen3-VL-8B-Instruct
@@ -9,17 +10,16 @@ expert:
   rank: 32
   alpha: 64
   dropout: 0.05
-  projector: lora
 train:
   epochs: 2
+  min_steps: 100
   batch_size: 16
   learning_rate: 2.0e-4
-  projector_learning_rate: 2.0e-4
+  projector_learning_rate: 2.0e-5
   gradient_checkpointing: true
 encode:
   batch_size: 16
 generate:
-  max_tokens: 512
   batch_size: 32
   max_experts: 16
 cluster:

@@ -1,5 +1,6 @@
 # cfr learn RS Med AD Sci Fin --config internvl-dcl
 # The DCL benchmark's settings on a later InternVL than the paper's, which transformers cannot load.
+preset: internvl-dcl
 method: cf-router
 backbone:
   model: OpenGVLab/InternVL3-8B-hf

@@ -1,6 +1,7 @@
 # cfr learn DATA --config lear-vit
 # The LEAR authors' set-up, but for the KL's weight:
 # two ViT-B/16 whose last three blocks are shared by all domains.
+preset: lear-vit
 method: lear
 backbone:
   model: google/vit-base-patch16-224

@@ -1,5 +1,6 @@
 # cfr learn RS Med AD Sci Fin --config llava-dcl
 # LLaVA 1.5 7B with the settings of MLLM-CL's DCL benchmark and the CF-Router paper's router.
+preset: llava-dcl
 method: cf-router
 backbone:
   model: llava-hf/llava-1.5-7b-hf

@@ -14,7 +14,7 @@ def _load(settings: Any) -> Any:
 SPEC = MethodSpec(
     "LEAR",
     _load,
-    presets=("cpu-lear", "lear-vit"),
+    presets=("cpu-lear", "gpu-lear"),
     views=frozenset({"image"}),
     fixed=("lear.isolate", "lear.blocks", "lear.width", "lear.pooling", "lear.taps"),
     classifies=True,

@@ -1,0 +1,69 @@
+"""How long a `--set` holds, and which commands and methods use each setting."""
+
+import re
+from typing import NamedTuple
+
+PER_DOMAIN = re.compile(
+    r"^domains\.[A-Za-z][\w-]*\.(?=train\.|data\.|expert\.(kind|closed)$|router\.reject_rate$)",
+    re.ASCII,
+)
+
+
+class Use(NamedTuple):
+    lasts: bool
+    """Whether a command that makes a release keeps it as the agent's default."""
+    commands: tuple[str, ...]
+
+
+_LEARN = ("learn", "upgrade", "compare")
+_BATCH = ("predict", "evaluate DATA")
+_REVIEW = ("learn", "upgrade", "merge", "reroute")
+_USES = {  # The first row that a key starts with is the one that counts.
+    "method": Use(True, (*_LEARN, "check")),
+    "backbone.": Use(True, _LEARN),
+    "expert.": Use(True, _LEARN),
+    "lear.": Use(True, (*_LEARN, "merge")),
+    "router.": Use(True, (*_LEARN, "reroute")),
+    "train.": Use(False, (*_LEARN, "merge")),
+    "data.scorer": Use(False, (*_LEARN, *_BATCH, "merge", "check", "evaluate")),
+    "data.tolerance": Use(False, (*_LEARN, *_BATCH, "merge", "check", "evaluate")),
+    "data.description": Use(False, (*_LEARN, "merge", "check")),
+    "data.holdout": Use(False, (*_LEARN, "merge", "check", "evaluate DATA")),
+    "data.": Use(False, (*_LEARN, *_BATCH, "merge", "check")),
+    "review.margin": Use(False, _REVIEW),
+    "review.": Use(True, _REVIEW),
+    "generate.max_tokens": Use(True, (*_LEARN, *_BATCH, "serve", "evaluate")),
+    "generate.": Use(True, (*_LEARN, *_BATCH, "serve")),
+    "encode.workers": Use(True, (*_LEARN, *_BATCH)),
+    "encode.": Use(True, (*_LEARN, *_BATCH, "serve")),
+    "cache.max_gb": Use(True, (*_LEARN, *_BATCH)),
+    "cache.": Use(True, (*_LEARN, *_BATCH, "serve")),
+    "cluster.": Use(True, (*_LEARN, *_BATCH, "serve")),
+    "serve.": Use(True, ("learn", "upgrade", "serve")),
+}
+UNUSED_BY_METHOD = {
+    "cf-router": ("lear.",),
+    "lear": ("expert.", "backbone.tiling", "train.projector_learning_rate"),
+}
+
+
+def plain_key(key: str) -> str:
+    """Return `train.epochs` for `domains.NAME.train.epochs`, and any other key as it is."""
+    return PER_DOMAIN.sub("", key)
+
+
+def lasts(key: str) -> bool:
+    """Whether a `--set` of this key becomes the agent's default. One for a named domain does."""
+    return key.startswith("domains.") or _use_of(key).lasts
+
+
+def commands_using(key: str) -> tuple[str, ...]:
+    commands = _use_of(plain_key(key)).commands
+    if key.startswith("domains.") and not key.endswith((".data.scorer", ".data.tolerance")):
+        # The rows of `predict` belong to no domain until they are read and routed.
+        return tuple(command for command in commands if command != "predict")
+    return commands
+
+
+def _use_of(key: str) -> Use:
+    return next(use for start, use in _USES.items() if key.startswith(start))
