@@ -1,6 +1,5 @@
 """Small frozen models that give a row its views, so that routing needs no backbone."""
 
-import os
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import chain
@@ -15,7 +14,7 @@ from cfr_ray.config.settings import RouterSettings
 from cfr_ray.data.images import Picture
 from cfr_ray.data.sample import Sample
 from cfr_ray.errors import SettingsError
-from cfr_ray.models.hub import load
+from cfr_ray.models.hub import ModelSource
 from cfr_ray.models.packed_layers import pack_linear_layers
 from cfr_ray.models.vit import any_size_options, pixels_of
 from cfr_ray.routing.conversation import read_conversation
@@ -25,6 +24,10 @@ Views = dict[str, np.ndarray]
 _WINDOW = 256
 _DEPTHS = (1, 0.25, 0.5, 0.75)
 _TOKENS_A_PASS, _IMAGES_A_PASS = 2048, 8
+_INPUT_FILES = {
+    "text": ["tokenizer.json", "tokenizer_config.json"],
+    "image": ["preprocessor_config.json"],
+}
 
 
 class Embedders:
@@ -115,9 +118,10 @@ class Embedders:
         return self._load(transformers.AutoImageProcessor, "image"), model, any_size_options(model)
 
     def _load(self, loader: Any, kind: str) -> Any:
-        key, named = f"{kind}_embedder", self.settings.embedders
-        model = os.environ.get(f"CFR_{key.upper()}_FOLDER") or named[key]
-        return load(loader, f"router.{key}", model, named[f"{key}_revision"])
+        source = ModelSource.of_embedder(self.settings, f"{kind}_embedder")
+        # Given a hub name, transformers asks for optional files, for minutes if the hub is down.
+        files = ["config.json", "model.safetensors", *_INPUT_FILES[kind]]
+        return source.from_cache(files).load(loader)
 
     def _ready(self, model: Any) -> Any:
         model.requires_grad_(False).eval().to(self._device, torch.float32)

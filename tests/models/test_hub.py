@@ -3,6 +3,7 @@
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
 import pytest
 import transformers
@@ -85,9 +86,14 @@ def test_a_copy_gives_its_own_commit_and_an_empty_one_is_named(tmp_path, monkeyp
         pin(backbone)
     write_download_metadata(tmp_path, "config.json", COMMIT, "etag")  # As `hf download` does.
     assert pin(backbone) == BackboneSettings(model="acme/gated", revision=COMMIT)
+    other = BackboneSettings(model="acme/gated", revision=COMMIT[::-1])
+    with pytest.raises(SettingsError, match=f"holds commit {COMMIT}.*--revision {COMMIT[::-1]}"):
+        pretrained(transformers.AutoConfig, other)
 
 
-def test_a_first_learn_needs_only_the_copy(chat_model, tmp_path, monkeypatch):
+def test_a_first_learn_needs_only_the_copies(chat_model, vit, tmp_path, monkeypatch):
+    monkeypatch.setenv("CFR_TEXT_EMBEDDER_FOLDER", str(chat_model))
+    monkeypatch.setenv("CFR_IMAGE_EMBEDDER_FOLDER", str(vit))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     monkeypatch.setenv("CFR_BACKBONE_FOLDER", str(shutil.copytree(chat_model, tmp_path / "copy")))
     agent = Agent(home=tmp_path / "home")
@@ -95,3 +101,46 @@ def test_a_first_learn_needs_only_the_copy(chat_model, tmp_path, monkeypatch):
     settings |= {"train.deepspeed": False, "expert.kind": "lora"}
     agent.learn({"bank": talk.rows("bank")[:8]}, config="cpu", overrides=settings)
     assert agent.ask("I forgot my PIN", max_tokens=1).expert == "bank"
+
+
+def learn_head(agent, chat_model, **overrides):
+    settings = {"backbone.model": chat_model, "expert.kind": "head"} | overrides
+    return agent.learn({"bank": talk.rows("bank")}, config="cpu-text", overrides=settings)
+
+
+def test_with_no_hub_a_first_learn_stores_nothing_and_a_copy_of_the_embedder_will_do(
+    chat_model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    agent = Agent(home=tmp_path / "home")
+    with pytest.raises(SettingsError, match=r"(?s)Try again.*CFR_TEXT_EMBEDDER_FOLDER.*=null"):
+        learn_head(agent, chat_model)
+    monkeypatch.setenv("CFR_TEXT_EMBEDDER_FOLDER", str(chat_model))
+    assert learn_head(agent, chat_model).release == 1
+    assert agent.ask("I forgot my PIN", expert="bank").release == 1
+    other = tiny.save_chat_model(tmp_path / "other", "Qwen2Config")
+    monkeypatch.setenv("CFR_TEXT_EMBEDDER_FOLDER", str(other))
+    with pytest.raises(SettingsError, match="CFR_TEXT_EMBEDDER_FOLDER: the weights in"):
+        Agent(home=agent.home).ask("I forgot my PIN")
+
+
+def test_a_cached_embedder_works_offline_and_its_branch_may_be_named_again(
+    chat_model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    asked = []
+    monkeypatch.setattr(Hub, "log_message", lambda request, *_: asked.append(request.path))
+    monkeypatch.setitem(REFUSALS, "text", (404, "EntryNotFound"))
+    cached = Path(constants.HF_HUB_CACHE, "models--acme--text")
+    shutil.copytree(chat_model, cached / "snapshots" / COMMIT)
+    (cached / "refs").mkdir()
+    (cached / "refs/v1").write_text(COMMIT)
+    agent = Agent(home=tmp_path / "home")
+    named = {"text_embedder": "acme/text", "text_embedder_revision": "v1"}
+    assert learn_head(agent, chat_model, router=named).learned == ["bank"]
+    assert learn_head(agent, chat_model, router=named).learned == []
+    with pytest.raises(SettingsError, match=f"this agent uses {COMMIT}"):
+        learn_head(agent, chat_model, router=named | {"text_embedder_revision": "v2"})
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    Agent(home=agent.home).ask("I forgot my PIN", expert="bank")
+    assert asked == []
