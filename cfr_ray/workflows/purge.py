@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from cfr_ray.config.settings import Settings
 from cfr_ray.errors import CfrError, NotFoundError
 from cfr_ray.registry.champions import finish_interrupted
 from cfr_ray.registry.comparisons import runs_comparing
@@ -107,12 +106,4 @@ def _move_aliases(registry: Registry, name: str, executor: Executor, progress: P
 
 
 def _purged(base: Release, name: str, aliases: tuple[str, ...]) -> Change:
-    def cleared(settings: Settings) -> Settings:
-        others = {k: v for k, v in settings.domains.items() if not k.startswith(f"{name}.")}
-        return settings.model_copy(update={"domains": others})
-
-    change = without(base, name)
-    # The release's own data settings may be this domain's, such as its description.
-    defaults = cleared(change.defaults)
-    settings = cleared(change.settings).model_copy(update={"data": defaults.data})
-    return replace(change, settings=settings, defaults=defaults, aliases=aliases)
+    return replace(without(base, name), aliases=aliases)

@@ -21,13 +21,20 @@ def _settings_after(manifest: Manifest) -> Settings:
 
 
 def without(base: Release, name: str) -> Change:
+    """Return the change that leaves out a domain and its own settings, such as its description."""
+
+    def cleared(settings: Settings) -> Settings:
+        others = {k: v for k, v in settings.domains.items() if not k.startswith(f"{name}.")}
+        return settings.model_copy(update={"domains": others})
+
     manifest = base.manifest
     base.require_domain(name)
     kept = tuple(domain for domain in manifest.domains if domain.name != name)
+    defaults = cleared(manifest.defaults)
+    # The release's own data settings may be this domain's.
+    settings = cleared(_settings_after(manifest)).model_copy(update={"data": defaults.data})
     shared = manifest.shared if kept else None
-    return Change(
-        f"forget {name}", base, _settings_after(manifest), manifest.defaults, kept, shared
-    )
+    return Change(f"forget {name}", base, settings, defaults, kept, shared)
 
 
 def forget(

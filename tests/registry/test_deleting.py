@@ -57,6 +57,14 @@ def test_an_ended_release_says_whether_it_held_a_domain_that_was_purged_later(ag
         agent.forget("color", purge=True)
 
 
+def test_a_purge_after_a_plain_forget_leaves_none_of_the_domains_settings(agent, domains):
+    own = {"domains.mixed.data.description": "a secret project"}
+    agent.promote(agent.learn(domains["mixed"], overrides=QUICK | own).release)
+    agent.forget("mixed")
+    agent.forget("mixed", purge=True)
+    assert not [file for file in files_in(agent.home) if b"a secret project" in file.read_bytes()]
+
+
 def test_gc_keeps_the_runs_that_made_a_live_expert_and_gives_no_number_out_twice(agent, domains):
     def runs():
         return [run.info.run_name for run in release_runs(registry_of(agent))]
