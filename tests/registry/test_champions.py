@@ -8,7 +8,6 @@ from contextlib import closing
 import pytest
 
 from cfr_ray import Agent, InputError
-from cfr_ray.config.requested import RequestedSettings
 from cfr_ray.registry.home import Home
 from cfr_ray.registry.store import CHAMPIONS_TAG, Registry
 from tests import tiny
@@ -160,16 +159,12 @@ def test_a_rerun_finishes_an_upgrade_that_a_kill_left_without_a_champion(agent):
     assert registry_of(new).stored_aliases() == {"champion": 1, "challenger": 1}
 
 
-def test_the_review_settings_of_one_release_do_not_reach_the_next(agent, monkeypatch):
-
-    resolve = RequestedSettings.resolve
-    with monkeypatch.context() as patch:  # The settings hold for this call, and not as defaults.
-        patch.setattr(RequestedSettings, "resolve", lambda self, s: (resolve(self, s)[0], s))
-        agent.reroute({"review.margin": 77})
+def test_the_review_settings_of_one_release_do_not_reach_the_next(agent):
+    agent.reroute({"review.margin": 77})
     registry = registry_of(agent)
     assert registry.head().manifest.settings.review.margin == 77
     for command in (agent.reroute, lambda: agent.forget("colour")):
         command()
         manifest = registry.head().manifest
-        assert manifest.settings.review == manifest.defaults.review
+        assert manifest.settings.review.margin == manifest.defaults.review.margin != 77
         agent.rollback()
