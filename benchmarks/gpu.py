@@ -10,13 +10,11 @@ neither Ray, MLflow, DeepSpeed nor pydantic.
 import argparse
 import copy
 import io
-import json
 import os
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from importlib import resources
 from pathlib import Path
 from statistics import median
 from types import SimpleNamespace
@@ -28,6 +26,7 @@ import tokenizers
 import torch
 import torch.distributed as dist
 import transformers
+import yaml
 from PIL import Image
 
 sys.path.append(str(Path(__file__).parents[1]))
@@ -59,20 +58,28 @@ TEMPLATE = (
     "{% for m in messages %}{{ m.role }} {% for p in m.content %}{{ p.text or '<image>' }} "
     "{% endfor %}{% endfor %}{{ 'assistant ' if add_generation_prompt }}"
 )
+SETTINGS = """
+backbone: {revision: null, max_tokens: 2048, image_size: null, pad_images: false, system: null,
+  quantize: null, tiling: false, dtype: auto}
+expert: {scope: all, projector: true, rank: 32, alpha: 64, dropout: 0.0}
+generate: {max_experts: 16, prefill_tokens: null}
+router: {kind: gaussian, reject_rate: 0, shrinkage: 0.5, own_share: 0.3, small_domain_bonus: 3.0}
+train: {workers: 1, seed: 0, deepspeed: false, zero_stage: 2, gradient_checkpointing: true,
+  micro_batch_size: null, optimizer: adamw, learning_rate: 0.0005, projector_learning_rate: 0.001,
+  weight_decay: 0.0, min_steps: 0, max_steps: null, warmup: 0.03, schedule: cosine, clip: 1.0,
+  checkpoint_minutes: 5.0}
+"""
 
 
 def settings_for(folder: Path) -> Any:
-    """The first release's defaults and these, as plain attributes."""
-    values = json.loads((resources.files("cfr_ray.config") / "first_values.json").read_text())
-    values["backbone"] |= {"model": str(folder), "quantize": None}
-    values["backbone"] |= {"pad_images": False, "system": None}
-    values["encode"]["batch_size"] = BATCH
-    values["generate"] |= {"batch_size": ROWS, "cache_tokens": ROWS * 768, "prefill_tokens": None}
-    values["train"] |= {"batch_size": BATCH, "epochs": EPOCHS, "min_steps": 0, "deepspeed": False}
-    values["train"] |= {"gradient_checkpointing": True, "dtype": str(DTYPE).removeprefix("torch.")}
-    values["router"] |= {"reject_rate": 0, "text_embedder": None, "image_embedder": None}
-    sections = {name: each for name, each in values.items() if isinstance(each, dict)}
-    return SimpleNamespace(**{name: SimpleNamespace(**each) for name, each in sections.items()})
+    """The settings that these steps read, as plain attributes."""
+    values = yaml.safe_load(SETTINGS)
+    values["backbone"]["model"] = str(folder)
+    values["encode"] = {"batch_size": BATCH}
+    values["generate"] |= {"batch_size": ROWS, "cache_tokens": ROWS * 768}
+    values["train"] |= {"batch_size": BATCH, "epochs": EPOCHS}
+    values["train"]["dtype"] = str(DTYPE).removeprefix("torch.")
+    return SimpleNamespace(**{name: SimpleNamespace(**each) for name, each in values.items()})
 
 
 def llava(folder: Path, *, tiny: bool) -> Any:

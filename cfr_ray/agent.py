@@ -34,6 +34,7 @@ from cfr_ray.results import (
     Merged,
     MergeSuggestions,
     Predictions,
+    Purge,
     Released,
     Releases,
     Report,
@@ -95,9 +96,8 @@ class Agent:
         """Learn each `[NAME=]DATA` or `{"name": rows}` in order, with one release each."""
         requested = RequestedSettings.of(config, overrides).for_command("learn")
         from cfr_ray.workflows.call_settings import CallSettings
-        from cfr_ray.workflows.learn import learn
-        from cfr_ray.workflows.learn_steps import LearnSteps
-        from cfr_ray.workflows.preflight import LearnFlags, read_adapter
+        from cfr_ray.workflows.learn.flags import LearnFlags, read_adapter
+        from cfr_ray.workflows.learn.steps import learn
 
         files = None if adapter is None else read_adapter(Location.of(adapter))
         flags = LearnFlags(replace, extend, skip_bad_rows, files)
@@ -106,9 +106,7 @@ class Agent:
             flags.check(len(located))
             with self._executors.distributed() as executor:
                 call = CallSettings(self._registry.head(), requested, executor.has_gpu)
-                done = learn(
-                    LearnSteps(self._registry, located, call, flags, executor, self._progress)
-                )
+                done = learn(self._registry, located, call, flags, executor, self._progress)
         if not done.learned:
             requested.refuse_unkept(done.release.manifest.defaults)
         return self._released(
@@ -118,6 +116,7 @@ class Agent:
             learned=done.learned,
             warnings=done.warnings,
             corrections=done.corrections,
+            earlier_corrections=done.earlier_corrections,
             read_as={name: usage.read_as for name, usage in done.usages.items()},
             ignored={name: usage.ignored for name, usage in done.usages.items()},
         )
@@ -132,10 +131,12 @@ class Agent:
         release: int | str = "champion",
         max_tokens: int | None = None,
         schema: Schema = None,
+        force: bool = False,
     ) -> Answer:
         """Answer one question, or the last of OpenAI's `messages`. The models stay loaded.
 
         Images are paths, bytes or PIL images. With `schema`, the answer is JSON that fits it.
+        `force` has an expert answer even what is unfamiliar or lacks its image.
         """
         from cfr_ray.inference.request import Request
 
@@ -154,7 +155,8 @@ class Agent:
         if system:
             sample = dataclasses.replace(sample, turns=(Turn.of("system", [system]), *sample.turns))
         chosen = self._release(release)
-        request = Request(sample, chosen.expert_set(), expert, sampling, warnings=left_out)
+        experts = chosen.expert_set()
+        request = Request(sample, experts, expert, sampling, warnings=left_out, force=force)
         request.expert_set.require(expert)
         with self._executors.here() as here:
             here.model(chosen.manifest.settings).engine.run([request])
@@ -176,6 +178,7 @@ class Agent:
         release: int | str = "champion",
         overrides: Mapping[str, Any] | None = None,
         schema: Schema = None,
+        force: bool = False,
     ) -> Predictions | list[dict[str, Any]]:
         """Answer every row in input order: as JSON lines in `out` or, without one, as a list."""
         from cfr_ray.workflows.predict import Predictor
@@ -190,7 +193,7 @@ class Agent:
         with Inputs() as inputs:
             files = inputs.one(data)[1]
             predictor = Predictor(
-                self._home, chosen, self._executors, self._progress, sampling, requested
+                self._home, chosen, self._executors, self._progress, sampling, requested, force
             )
             if out is not None:
                 return predictor.write(files, Location.of(out), expert, route_only=route_only)
@@ -299,7 +302,7 @@ class Agent:
         """
         requested = RequestedSettings.of(config, overrides).for_command("compare")
         from cfr_ray.workflows.compare import compare
-        from cfr_ray.workflows.preflight import LearnFlags
+        from cfr_ray.workflows.learn.flags import LearnFlags
 
         flags = LearnFlags(skip_bad_rows=skip_bad_rows)
         with Inputs() as inputs, self._executors.distributed() as executor:
@@ -344,26 +347,29 @@ class Agent:
             return self._status(promote(self._registry, release))
 
     def rollback(self) -> Status:
-        """Discard a waiting challenger or, if there is none, go back one release."""
+        """Discard a waiting challenger or, if there is none, go back to the previous champion."""
         from cfr_ray.registry.history import rollback
 
         with self._existing().lock():
             return self._status(rollback(self._registry))
 
-    def forget(self, name: str, *, purge: bool = False) -> Forgotten:
-        """Release the agent without a domain. `purge` also deletes it from every release."""
+    def forget(self, name: str, *, purge: bool = False) -> Forgotten | Purge:
+        """Release the agent without a domain. `purge` also deletes it from every release.
+
+        Where a first `learn` failed there is no release, and only the `Purge` is returned.
+        """
         from cfr_ray.registry.review import Verdict
-        from cfr_ray.workflows import purge as purging
+        from cfr_ray.workflows.purge import delete_domain
         from cfr_ray.workflows.revise import forget
 
-        registry = self._existing()
+        registry = self._registry
         with self._executors.distributed() as executor:
             if not purge:
-                outcome = forget(registry, name, executor, self._progress)
+                outcome = forget(self._existing(), name, executor, self._progress)
                 return Forgotten(**dict(self._released(*outcome)))
-            head, report = purging.purge(
-                registry, check_name(name, "domain"), executor, self._progress
-            )
+            report = delete_domain(registry, check_name(name, "domain"), executor, self._progress)
+        if (head := registry.head()) is None:
+            return report
         served = registry.aliases().get("champion") == head.number
         verdict = Verdict(served, f"{name} is purged")
         return Forgotten(**dict(self._released(head, verdict)), purge=report)
@@ -464,7 +470,7 @@ class Agent:
 
         if keep < 0:
             raise InputError("keep must not be negative.")
-        with changing(self._existing()):
+        with changing(self._registry if self._registry.exists() else self._existing()):
             return collect(self._registry, keep)
 
     def ui(self, port: int = 5000) -> AbstractContextManager[str]:
@@ -539,6 +545,7 @@ class Agent:
         return Released(
             **dict(self._status(release)),
             promoted=verdict.promoted,
+            failed_review=verdict.failed,
             reason=verdict.reason,
             evaluation=evaluation_of(release),
             **more,

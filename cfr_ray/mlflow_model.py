@@ -10,9 +10,8 @@ from sqlalchemy import make_url
 
 from cfr_ray.agent import Agent
 from cfr_ray.errors import NotFoundError
-from cfr_ray.registry.history import versions
 from cfr_ray.registry.home import Home
-from cfr_ray.registry.store import MANIFEST_TAG
+from cfr_ray.registry.store import MANIFEST_TAG, versions
 
 
 class _Model:

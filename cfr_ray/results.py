@@ -30,6 +30,8 @@ class Answer(Result):
     via: Via = "lora"
     confidence: float | None = None
     """The chance that the answer is right. None where there were too few rows to calibrate it."""
+    finish_reason: str | None = None
+    """`stop`, or `length` for an answer that was cut."""
     warnings: list[str] = []
     """What was asked for, and not done as asked."""
 
@@ -99,12 +101,14 @@ class Evaluation(Result):
     routing: dict[str, float | None]
     """The test rows for which the domain's own expert has the top score."""
     turned_away: dict[str, float]
-    """The test rows that are too unfamiliar for any expert, so that the plain backbone answers."""
+    """The test rows that are too unfamiliar for any expert."""
     metrics: dict[str, float | None]
     unanswered: dict[str, int]
     """Test rows that count as wrong because they went to an expert that could not be asked."""
     traffic: dict[str, dict[str, int]]
     """For each domain, the experts that its test rows go to."""
+    cut: dict[str, int] = {}
+    """Test rows whose answer was cut at its token limit."""
     strict: dict[str, float] = {}
     """The accuracy by exact match, for the domains with a loose scorer."""
     orders: Orders | None = None
@@ -172,10 +176,19 @@ class Corrections(Result):
         return f"Corrections: {self.given} given, {self.fixed} fixed. Test rows broken: {broken}"
 
 
+class EarlierCorrections(Result):
+    """What became of a domain's corrections when `replace` learned it afresh."""
+
+    kept: int
+    lost: int
+
+
 class Released(Status):
     """A new release, and what its review decided."""
 
     promoted: bool
+    failed_review: bool = False
+    """Whether the review held it back. Commands then exit with 3."""
     reason: str
     evaluation: Evaluation
     learned: list[str] = []
@@ -188,6 +201,8 @@ class Released(Status):
     ignored: dict[str, list[str]] = {}
     corrections: Corrections | None = None
     """For `extend` with a handful of rows, summed over this call's domains."""
+    earlier_corrections: dict[str, EarlierCorrections] = {}
+    """For `replace`, by domain."""
 
 
 class UpgradedDomain(Result):

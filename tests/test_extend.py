@@ -55,7 +55,7 @@ def test_an_outside_router_routes_and_is_named_where_it_is_missing(
         agent.reroute({"router.kind": "nearest"})
     with monkeypatch.context() as patch:
         patch.syspath_prepend(site)
-        assert run(["reroute", "--set", "router.kind=nearest", "--home", str(agent.home)]) == 0
+        assert run(["reroute", "--set", "router.kind=nearest", "--home", str(agent.home)]) == 3
         plain, question = Plain(llava), ("what colour", [tiny.png()])
         means = [
             np.mean([plain.feature(*row) for row in tiny.asked(domains[name], "train")], 0)

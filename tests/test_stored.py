@@ -8,7 +8,7 @@ import mlflow
 import pytest
 
 from cfr_ray import Agent
-from cfr_ray.registry.manifest import StoredTest
+from cfr_ray.registry.manifest import Manifest, StoredTest
 from tests import tiny
 
 
@@ -49,7 +49,6 @@ def test_format_1_classifies(stored, monkeypatch):
 
 
 def test_format_1_domains_are_skipped_when_learned_again(stored):
-    """So their rows and settings still give the fingerprint that was stored."""
     data = tiny.write_domain(stored / "colour", "what colour", ["red", "green", "blue"])
     assert Agent(home=stored / "home").learn(data, overrides=tiny.TRAINING).learned == []
 
@@ -61,12 +60,32 @@ def test_the_mlflow_model_of_format_1_loads(stored, monkeypatch):
     assert model.predict([{"question": "what colour", "image": tiny.png()}]).answer[0] == "red"
 
 
-def test_a_format_1_agent_learns_on_as_it_did_and_stays_format_1(stored):
+def test_a_format_1_agent_learns_on_as_it_did(stored):
     data = tiny.write_domain(stored / "mixed", "say how many", ["a", "of", "the"], images=False)
     agent = Agent(home=stored / "home")
     assert agent.learn(data, overrides={"train.max_steps": 1}).domains[-1].via == "lora"
-    manifest = json.loads(Path(agent.export(stored / "out").folder, "manifest.json").read_text())
-    assert manifest["format"] == 1 and "text_embedder" not in manifest["settings"]["router"]
+    agent.export(stored / "out", release="challenger")
+    manifest = json.loads((stored / "out/manifest.json").read_text())
+    assert (manifest["format"], manifest["settings"]["router"]["text_embedder"]) == (4, None)
+
+
+def test_a_stored_agent_gets_the_safe_defaults(stored):
+    agent = Agent(home=stored / "home")
+    assert agent.ask("what colour", expert="colour").answer == "I need an image to answer that."
+    manifest = json.loads((stored / "export/manifest.json").read_text())
+    for settings in (manifest["settings"], manifest["defaults"]):
+        settings["backbone"]["model"] = "Qwen/Qwen3-VL-8B-Instruct"
+        settings["expert"]["projector"], settings["generate"]["max_tokens"] = "lora", 512
+        settings["review"]["margin"] = 100
+    new = Manifest.load({"manifest.json": json.dumps(manifest).encode()}).defaults
+    assert (new.router.refusal, new.review.margin) == ("I can't help with that.", 5)
+    assert (new.expert.projector, new.generate.max_tokens) == (True, None)
+
+
+def test_a_stored_domain_is_trained_again_by_replace(stored):
+    data = tiny.write_domain(stored / "colour", "what colour", ["red", "green", "blue"])
+    done = Agent(home=stored / "home").learn(data, replace=True, overrides=tiny.TRAINING)
+    assert done.learned == ["colour"] and done.promoted
 
 
 @pytest.fixture
@@ -103,6 +122,9 @@ def test_format_3_has_its_merged_domain_its_pin_and_its_log(tmp_path, monkeypatc
     agent = Agent(home=tmp_path / "home")
     assert agent.inbox(tmp_path / "log").corrections == {"both": 1}
     assert agent.reroute().evaluation.matrix[-1] == [100, 100]
+    rows = [{"question": "what colour", "answer": answer} for answer in ("red", "blue")]
+    replaced = agent.learn({"third": rows}, replace=True, overrides={"train.max_steps": 1})
+    assert dict(replaced.earlier_corrections["third"]) == {"kept": 0, "lost": 1}
     for each in (agent, Agent(home=tmp_path / "export")):
         answer = each.ask("which bin is this", tiny.png("green"), expert="bins")
         assert (answer.answer, answer.expert) == ("no", "both")

@@ -25,7 +25,7 @@ def as_released(experiment: Experiment) -> Baseline:
     return replace(
         over_experts(loras, "cfr-ray", choose, size),
         answering={name: expert.answering for name, expert in experts.items()},
-        fallback=experiment.settings.router.fallback,
+        fallback=experiment.settings.router.refusal,
     )
 
 

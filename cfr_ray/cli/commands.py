@@ -12,6 +12,7 @@ from cfr_ray.cli.options import (
     ConfigOption,
     DomainsArgument,
     ExpertOption,
+    ForceOption,
     MarkingInto,
     ReleaseOption,
     SchemaOption,
@@ -41,10 +42,8 @@ def demo(
     ),
 ) -> Result:
     """Learn three domains with real models, and see the earlier ones stay intact."""
-    from cfr_ray.workflows.demo import has_another_demo, run_demo
+    from cfr_ray.workflows.demo import run_demo
 
-    if has_another_demo(agent):
-        agent, data = Agent(f"{agent.name}-2", agent.home, progress=True), data / "2"
     return run_demo(agent, data)
 
 
@@ -87,6 +86,7 @@ def ask(
     max_tokens: Annotated[int | None, Option(help="The longest answer.")] = None,
     system: Annotated[str | None, Option(metavar="TEXT", help="A system prompt.")] = None,
     schema: SchemaOption = None,
+    force: ForceOption = False,
 ) -> Result:
     """Answer one question with the expert that the router picks."""
     return agent.ask(
@@ -97,6 +97,7 @@ def ask(
         release=release,
         max_tokens=max_tokens,
         schema=schema,
+        force=force,
     )
 
 
@@ -110,6 +111,7 @@ def predict(
     release: ReleaseOption = "champion",
     assignments: SetOption = None,
     schema: SchemaOption = None,
+    force: ForceOption = False,
 ) -> Result:
     """Answer every row of a file, in input order."""
     changed = overrides(assignments)
@@ -121,6 +123,7 @@ def predict(
         release=release,
         overrides=changed,
         schema=schema,
+        force=force,
     )
 
 
@@ -278,7 +281,7 @@ def promote(agent: Agent, release: Annotated[str, Argument(metavar="N")]) -> Res
 
 @command(app)
 def rollback(agent: Agent) -> Result:
-    """Discard a waiting challenger or, if there is none, go back one release."""
+    """Discard a waiting challenger or, if there is none, go back to the previous champion."""
     return agent.rollback()
 
 

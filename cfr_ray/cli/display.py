@@ -23,6 +23,7 @@ from cfr_ray.results import (
     Merged,
     MergeSuggestions,
     Predictions,
+    Purge,
     Released,
     Releases,
     Report,
@@ -81,7 +82,7 @@ def _answer(result: Answer) -> None:
     say(result.answer or "")
     ranked = sorted(result.scores.items(), key=lambda item: -item[1])[:5]
     scores = ", ".join(f"{name} {score:.2f}" for name, score in ranked)
-    nobody = "none (the fallback)" if result.via == "fallback" else "none (the plain backbone)"
+    nobody = "none (refused)" if result.via == "fallback" else "none (the plain backbone)"
     expert = f"{result.expert}, by its {_VIA[result.via]}" if result.expert else nobody
     sure = "" if result.confidence is None else f" Confidence: {result.confidence:.0%}."
     say(f"\nExpert: {expert}.{sure} Scores: {scores}. Familiarity: {result.familiarity:.2f}.")
@@ -133,6 +134,11 @@ def _evaluation(result: Evaluation) -> None:
                 f"{name}: {count:,} test rows count as wrong. They now go to an expert that has "
                 "not answered them, and their file was not read again."
             )
+    for name, count in result.cut.items():
+        say(
+            f"{name}: {count:,} test answers were cut at their token limit. Raise "
+            "generate.max_tokens or, for long rows, backbone.max_tokens."
+        )
     if result.rows:
         say(f"Wrote each test row to {result.rows}.")
     if orders := result.orders:
@@ -163,12 +169,16 @@ def _released(result: Released) -> None:
     _evaluation(result.evaluation)
     if result.corrections:
         say(f"{result.corrections.summary}.")
+    for name, earlier in result.earlier_corrections.items():
+        say(f"Earlier corrections of {name}: {earlier.kept:,} kept, {earlier.lost:,} lost.")
     _list_settings(_LASTING, result.lasting)
     if result.promoted:
         say(f"Release {result.release} is the champion: {result.reason}.")
     else:
         say(f"Release {result.release} waits as challenger: {result.reason}.")
         say(f"To serve it: cfr promote {result.release}")
+        if result.champion:
+            say("To discard it: cfr rollback. Until then, later releases build on it.")
 
 
 @show.register
@@ -257,7 +267,12 @@ def _demo(result: Demo) -> None:
 def _forgotten(result: Forgotten) -> None:
     _released(result)
     if result.purge:
-        _deleted(result.purge.ended, result.purge.not_reached)
+        _purged(result.purge)
+
+
+@show.register
+def _purged(result: Purge) -> None:
+    _deleted(result.ended, result.not_reached)
 
 
 @show.register

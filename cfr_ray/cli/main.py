@@ -20,9 +20,12 @@ from cfr_ray.cli.commands import app
 from cfr_ray.errors import CfrError, InputError
 from cfr_ray.registry.full_disk import full_disk
 from cfr_ray.registry.home import Home
-from cfr_ray.results import Check, Result
+from cfr_ray.results import Check, Released, Result, Upgraded
 from cfr_ray.runtime.process import collect_garbage_rarely, redirected
 from cfr_ray.runtime.progress import printable
+
+_HELD_BACK = 3
+"""The exit status of a failed review, and of an upgrade that left domains out."""
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
@@ -58,7 +61,15 @@ def run(arguments: Sequence[str]) -> int:
         print(result.model_dump_json(ensure_ascii=True))
     else:
         display.show(result)
-    return InputError.exit_status if isinstance(result, Check) and result.problems else 0
+    return _exit_status(result)
+
+
+def _exit_status(result: Result) -> int:
+    if isinstance(result, Check) and result.problems:
+        return InputError.exit_status
+    if isinstance(result, Upgraded) and result.left_out:
+        return _HELD_BACK
+    return _HELD_BACK if isinstance(result, Released) and result.failed_review else 0
 
 
 def _disk_full(error: Exception, arguments: Sequence[str]) -> CfrError | None:

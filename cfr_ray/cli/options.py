@@ -24,7 +24,10 @@ SetOption = Annotated[
 ]
 ReleaseOption = Annotated[str, Option("--release", metavar="N|ALIAS", help="The release to read.")]
 ExpertOption = Annotated[
-    str, Option("--expert", metavar="NAME", help="Force an expert, or `base` for none.")
+    str, Option("--expert", metavar="NAME", help="Ask this expert, or `base` for none.")
+]
+ForceOption = Annotated[
+    bool, Option("--force", help="Answer even what is unfamiliar or lacks its image.")
 ]
 SchemaOption = Annotated[
     str | None, Option("--schema", metavar="FILE", help="Answer in JSON that fits this schema.")

@@ -32,7 +32,6 @@ _USES = {  # The first row that a key starts with is the one that counts.
     "data.": Use(False, (*_LEARN, *_BATCH, "merge", "check")),
     "review.margin": Use(False, _REVIEW),
     "review.": Use(True, _REVIEW),
-    "generate.max_tokens": Use(True, (*_LEARN, *_BATCH, "serve", "evaluate")),
     "generate.": Use(True, (*_LEARN, *_BATCH, "serve")),
     "encode.workers": Use(True, (*_LEARN, *_BATCH)),
     "encode.": Use(True, (*_LEARN, *_BATCH, "serve")),
@@ -45,6 +44,19 @@ UNUSED_BY_METHOD = {
     "cf-router": ("lear.",),
     "lear": ("expert.", "backbone.tiling", "train.projector_learning_rate"),
 }
+WITHOUT_HEADS = {
+    "expert.kind": "lora",
+    "expert.closed": False,
+    "train.min_steps": 0,
+    "train.validation": 0.0,
+    "train.start": "fresh",
+    "router.text_embedder": None,
+    "router.text_embedder_revision": None,
+    "router.image_embedder": None,
+    "router.image_embedder_revision": None,
+    "router.image_embedder_size": 224,
+}
+"""What a method without heads has in place of the defaults."""
 
 
 def plain_key(key: str) -> str:

@@ -13,21 +13,20 @@ from typing import Any, get_args
 import yaml
 from pydantic import ValidationError
 
-from cfr_ray.config.lifetimes import UNUSED_BY_METHOD, commands_using, lasts, plain_key
+from cfr_ray.config.lifetimes import (
+    UNUSED_BY_METHOD,
+    WITHOUT_HEADS,
+    commands_using,
+    lasts,
+    plain_key,
+)
 from cfr_ray.config.settings import ColumnRole, RouterSettings, Settings
-from cfr_ray.config.stored import WITHOUT_HEADS
 from cfr_ray.errors import SettingsError
 
 Config = str | os.PathLike[str] | Settings | None
 """A preset's name, a YAML file, or settings of which only the fields given count."""
 
 _PRESETS = resources.files("cfr_ray.config") / "presets"
-_EARLIER_PRESETS = {"gpu": ("gpu-internvl",)}
-_CHANGED_IN_PRESETS = {
-    "llava-dcl": ("backbone.pad_images", "backbone.system"),
-    "lear-vit": ("lear.kl_weight", "train.clip"),
-}
-"""An agent that exists keeps its own values for these."""
 _EMBEDDERS = ("router.text_embedder", "router.image_embedder")
 _ANY_METHOD = Settings(router=RouterSettings(reject_rate=0))
 _MAX_CONFIG_BYTES = 2**20
@@ -106,10 +105,6 @@ class RequestedSettings:
         off = {} if with_values(_ANY_METHOD, values).spec.has_heads else WITHOUT_HEADS
         return with_values(Settings(), off | values)
 
-    def asked(self, key: str) -> Any:
-        """This call's own value for a setting, if it gives one."""
-        return (self.config | self.overrides).get(key)
-
     def sets(self, key: str, domain: str) -> bool:
         """Whether this call's overrides give a setting, for all domains or for this one."""
         return not self.overrides.keys().isdisjoint((key, f"domains.{domain}.{key}"))
@@ -117,7 +112,7 @@ class RequestedSettings:
     def resolve(self, defaults: Settings, *, new: bool = False) -> tuple[Settings, Settings]:
         """Return the settings of this call, and the agent's defaults after it."""
         self._refuse_unused_by(defaults)
-        config = {} if new else self._config_for(defaults)
+        config = {} if new else self.config
         fixed = fixed_keys(defaults)
         if not new:
             self._refuse_changes(defaults, config)
@@ -159,18 +154,6 @@ class RequestedSettings:
                     "setting. Leave it out."
                 )
 
-    def _config_for(self, agent: Settings) -> dict[str, Any]:
-        """An agent keeps its backbone, so a preset that has moved on means what it meant then."""
-        name = self.config.get("preset")
-        for earlier in map(_read, _EARLIER_PRESETS.get(name or "", ())):
-            if earlier["backbone.model"] == agent.backbone.model:
-                current = _read(name)
-                own = {k: v for k, v in self.config.items() if k not in current or v != current[k]}
-                return earlier | own
-        changed = _CHANGED_IN_PRESETS.get(name or "", ())
-        kept = {key for key in changed if self.config[key] == _read(name)[key]}
-        return {key: value for key, value in self.config.items() if key not in kept}
-
     def for_domain(self, settings: Settings, name: str) -> Settings:
         """Apply `domains.NAME.*`. A plain key that this call sets wins over a stored one."""
         own = {}
@@ -195,13 +178,6 @@ class RequestedSettings:
         for key in self.overrides:
             if key.startswith("domains.") and key.split(".")[1] not in names:
                 raise SettingsError(f"{key}: the domains here are {', '.join(names)}.")
-
-    def allow_only(self, *prefixes: str) -> None:
-        """Refuse a setting that this command would ignore."""
-        for key in reversed(self.overrides):
-            if not plain_key(key).startswith(prefixes):
-                allowed = ", ".join(f"{each}*" if each[-1] == "." else each for each in prefixes)
-                raise SettingsError(f"{key}: only {allowed} apply here.")
 
 
 def fixed_keys(settings: Settings) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Every setting, typed and described. `requested` says where the values come from."""
 
 import io
+import os
 import re
 from string import Formatter
 from typing import Annotated, Any, Literal
@@ -211,8 +212,10 @@ class RouterSettings(Section):
     """Gaussian: a domain's cost falls by this, divided by its rows. With embedders, by twice."""
     reject_rate: float = Field(default=0.02, ge=0, le=0.5)
     """The share of a domain's own rows that may be turned away as unfamiliar. 0 turns none away."""
-    fallback: str | None = Field(default=None, min_length=1, max_length=10_000)
-    """The reply to what is turned away. Null lets the plain backbone answer."""
+    unfamiliar: Literal["refuse", "base"] = "refuse"
+    """What is turned away gets `router.fallback`, or the plain backbone's answer."""
+    fallback: str = Field(default="I can't help with that.", min_length=1, max_length=10_000)
+    """The text of a refusal."""
     blend: float = Field(default=0.0, ge=0, le=1)
     """Mix the top two experts when their scores are closer than this. 0 never mixes."""
 
@@ -220,6 +223,11 @@ class RouterSettings(Section):
     def embedders(self) -> dict[str, Any]:
         """The settings that decide what the views mean."""
         return {key: value for key, value in self if "_embedder" in key}
+
+    @property
+    def refusal(self) -> str | None:
+        """The reply to what is turned away. None if the plain backbone answers it."""
+        return self.fallback if self.unfamiliar == "refuse" else None
 
     @property
     def embedded_views(self) -> list[str]:
@@ -234,10 +242,17 @@ class RouterSettings(Section):
     def _known(cls, kind: str, info: ValidationInfo) -> str:
         return _installed(kind, ROUTERS, info)
 
+    @field_validator("fallback", mode="before")
+    @classmethod
+    def _is_text(cls, text: object) -> object:
+        if text is None:
+            raise ValueError("should be a text (router.unfamiliar=base lets the backbone answer)")
+        return text
+
 
 class GenerateSettings(Section):
-    max_tokens: PositiveInt = 128
-    """The longest answer, unless a request says otherwise."""
+    max_tokens: PositiveInt | None = None
+    """The longest answer. Null is twice an expert's longest training answer, and at least 128."""
     batch_size: PositiveInt = 16
     """Most answers that one process generates at once."""
     max_experts: int = Field(default=16, ge=2)
@@ -304,7 +319,7 @@ class ReviewSettings(Section):
     mode: Literal["auto", "manual"] = "auto"
     """Auto makes a release champion if it passes the review. Manual waits for `cfr promote`."""
     margin: float = Field(default=5.0, ge=0)
-    """The points of accuracy that an earlier domain may lose against the champion."""
+    """The points of accuracy that a domain may lose against the champion."""
 
 
 class ServeSettings(Section):
@@ -352,6 +367,31 @@ class CacheSettings(Section):
     """A folder or URI that every node can reach. Null is `cache` in the home."""
     max_gb: float | None = Field(default=None, ge=0)
     """Room for encoded images. Others are encoded at each use. Null is 70% of the free disk."""
+
+
+_NO_EFFECT_ON_THE_RESULT = {
+    "workers",
+    "deepspeed",
+    "zero_stage",
+    "micro_batch_size",
+    "gradient_checkpointing",
+    "checkpoint_minutes",
+    "corrections",
+}
+
+
+class DomainSettings(Section):
+    """The settings with which some rows are read and learned. They are stored with the domain."""
+
+    expert: ExpertSettings
+    lear: LearSettings
+    train: TrainSettings
+    data: DataSettings
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """The values that decide which expert comes of the rows."""
+        return self.model_dump(exclude={"data": True, "train": _NO_EFFECT_ON_THE_RESULT})
 
 
 class Settings(Section):
@@ -419,8 +459,21 @@ class Settings(Section):
 
     @property
     def models(self) -> tuple[object, ...]:
-        """What all releases of one agent share."""
-        return self.method, self.backbone, self.router.embedders
+        """What all releases of one agent share.
+
+        A folder's digest is left out, since a later release may be the first to record it.
+        """
+        backbone, embedders = self.backbone, self.router.embedders
+        if os.path.isabs(backbone.model):
+            backbone = backbone.model_copy(update={"revision": None})
+        for key in ("text_embedder", "image_embedder"):
+            if os.path.isabs(embedders[key] or ""):
+                embedders[f"{key}_revision"] = None
+        return self.method, backbone, embedders
+
+    @property
+    def of_domain(self) -> DomainSettings:
+        return DomainSettings(expert=self.expert, lear=self.lear, train=self.train, data=self.data)
 
     @property
     def reject_rates(self) -> dict[str, float]:

@@ -4,9 +4,11 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, NamedTuple
 
+import numpy as np
 import safetensors.numpy
 from pydantic import BaseModel
 
@@ -15,6 +17,8 @@ from cfr_ray.data.sample import Sample
 from cfr_ray.data.weights import Files, Mix
 from cfr_ray.evaluation.scorers import Scorer, row_kind
 from cfr_ray.routing.moments import Features
+
+RECORD_FILE, _FEATURES_FILE = "record.json", "features.safetensors"
 
 
 def answerer(mix: Mix) -> str:
@@ -29,13 +33,17 @@ def answerer(mix: Mix) -> str:
 class StoredAnswer(NamedTuple):
     text: str
     tokens: int
-    """Its length, which is the `generate.max_tokens` of its time if it was cut short."""
     cut: bool
+    """Whether it reached a limit: its `max_tokens`, or the end of the model's context."""
     log_chance: float | None = None
+    out_of_context: bool = False
+    """Whether it was the context that cut it, so that a higher `max_tokens` changes nothing."""
 
     def holds_under(self, max_tokens: int) -> bool:
         """Whether greedy decoding under this limit gives the same text."""
-        return self.tokens == max_tokens if self.cut else self.tokens <= max_tokens
+        if self.cut and not self.out_of_context:
+            return self.tokens == max_tokens
+        return self.tokens <= max_tokens
 
 
 class RowName(NamedTuple):
@@ -56,13 +64,9 @@ class Record:
     references: list[list[str]]
     answers: list[dict[str, StoredAnswer]]
     """Per row, by `answerer`."""
-    kinds: list[str] = field(default_factory=list)
+    kinds: list[str]
     """Per row, its `row_kind`."""
-    names: list[RowName] = field(default_factory=list)
-    """Per row. An older record has none."""
-
-    def __post_init__(self) -> None:
-        self.kinds = self.kinds or [""] * len(self.references)
+    names: list[RowName]
 
     @classmethod
     def of(cls, features: Features, rows: Rows) -> "Record":
@@ -74,46 +78,31 @@ class Record:
         stored = self.answers[row].get(answerer(mix))
         return stored if stored and stored.holds_under(max_tokens) else None
 
+    def take(self, rows: np.ndarray) -> "Record":
+        lists = self.references, self.answers, self.kinds, self.names
+        taken: list[Any] = [[each[row] for row in rows] for each in lists]
+        return Record({view: each[rows] for view, each in self.features.items()}, *taken)
+
     def row(self, number: int) -> Features:
         return {view: rows[number : number + 1] for view, rows in self.features.items()}
 
     def dump_features(self) -> Files:
-        return {"features.safetensors": safetensors.numpy.save(self.features)}
+        return {_FEATURES_FILE: safetensors.numpy.save(self.features)}
 
     def dump_answers(self) -> Files:
-        texts = [{key: answer.text for key, answer in row.items()} for row in self.answers]
-        lengths = [{key: answer[1:3] for key, answer in row.items()} for row in self.answers]
-        chances = [{key: answer.log_chance for key, answer in row.items()} for row in self.answers]
-        rows = {"references": self.references, "answers": texts}
-        rows |= {"kinds": self.kinds} if any(self.kinds) else {}
-        files: dict[str, object] = {
-            "answers.json": rows,
-            "lengths.json": lengths,
-            "chances.json": chances,
-        }
-        files |= {"names.json": self.names} if self.names else {}
-        return {name: json.dumps(value, sort_keys=True).encode() for name, value in files.items()}
+        fields = {name: value for name, value in vars(self).items() if name != "features"}
+        return {RECORD_FILE: json.dumps(fields, sort_keys=True).encode()}
 
     @classmethod
-    def load(
-        cls, features: Mapping[str, bytes], answers: Mapping[str, bytes], max_tokens: int
-    ) -> "Record":
-        """An answer with no stored length holds only under `max_tokens`, its release's limit."""
-        rows = json.loads(answers["answers.json"])
-        lengths, chances = (
-            json.loads(answers.get(name, b"null")) or [{}] * len(rows["answers"])
-            for name in ("lengths.json", "chances.json")
+    def load(cls, features: Mapping[str, bytes], answers: Mapping[str, bytes]) -> "Record":
+        fields = json.loads(answers[RECORD_FILE])
+        return cls(
+            safetensors.numpy.load(features[_FEATURES_FILE]),
+            fields["references"],
+            [{key: StoredAnswer(*each) for key, each in row.items()} for row in fields["answers"]],
+            fields["kinds"],
+            [RowName(*name) for name in fields["names"]],
         )
-        stored = [
-            {
-                key: StoredAnswer._make([text, *sizes.get(key, (max_tokens, True)), logs.get(key)])
-                for key, text in row.items()
-            }
-            for row, sizes, logs in zip(rows["answers"], lengths, chances, strict=True)
-        ]
-        names = [*map(RowName._make, json.loads(answers.get("names.json", b"[]")))]
-        arrays = safetensors.numpy.load(features["features.safetensors"])
-        return cls(arrays, rows["references"], stored, rows.get("kinds", []), names)
 
 
 @dataclass(frozen=True)
@@ -128,9 +117,35 @@ class Outcome:
     nearest: str | None = None
     """Where the row would have gone, if it was turned away."""
     confidence: float | None = None
+    cut: bool = False
+
+    @property
+    def finish_reason(self) -> str | None:
+        return None if self.answer is None else "length" if self.cut else "stop"
 
     def mark(self, scorer: Scorer) -> float:
         return 0.0 if self.answer is None else scorer(self.answer, self.references, self.kind)
+
+
+class HeldOut(BaseModel, frozen=True):
+    """An expert on training rows that it had not seen. The figures are in percent."""
+
+    rows: int
+    accuracy: float
+    commonest: float | None
+    """The accuracy of always giving the commonest answer, as `commonest_accuracy` has it."""
+    is_current: bool = True
+    """False once corrections have changed the expert that was measured."""
+
+
+def commonest_accuracy(references: Sequence[Sequence[str]], scorer: Scorer) -> float | None:
+    """The percent that always giving the commonest of these rows' answers would get right.
+
+    None where that is no baseline, since no answer repeats or all are the same.
+    """
+    answer, count = Counter(each[0] for each in references).most_common(1)[0]
+    accuracy = 100 * fmean(scorer(answer, each) for each in references)
+    return accuracy if count > 1 and accuracy < 100 else None
 
 
 class Score(BaseModel, frozen=True):
@@ -144,9 +159,13 @@ class Score(BaseModel, frozen=True):
     unanswered: int
     """Rows that count as wrong because their new expert could not be asked."""
     traffic: dict[str, int]
-    """Where its rows go. The plain backbone is `base`."""
+    """Where its rows go. Those that are turned away count as `base`."""
     strict: float | None = None
     """The accuracy by exact match, where the scorer is a loose one."""
+    commonest: float | None = None
+    """The accuracy of always giving the commonest answer, as `commonest_accuracy` has it."""
+    cut: int = 0
+    """Rows whose answer was cut at its token limit."""
 
     def share(self, expert: str) -> float:
         """The percent of its rows that this expert answers."""
@@ -168,4 +187,6 @@ class Score(BaseModel, frozen=True):
             unanswered=unanswered,
             traffic=dict(traffic.most_common()),
             strict=accuracy(Scorer()) if scorer.is_loose else None,
+            commonest=commonest_accuracy([outcome.references for outcome in outcomes], scorer),
+            cut=sum(outcome.cut for outcome in outcomes),
         )

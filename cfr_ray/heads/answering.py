@@ -28,6 +28,11 @@ class Answering:
         """Whether it differs from that of a plain LoRA."""
         return bool(self.head or self.choices or self.calibration)
 
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """All answers that it can give. Empty if it writes freely."""
+        return self.head.answers if self.head else self.choices
+
     def confidence(self, evidence: float) -> float | None:
         if math.isnan(evidence):
             return None
@@ -36,7 +41,6 @@ class Answering:
     def dump(self) -> Files:
         described = {
             "head": self.head.answers if self.head else None,
-            "needs_images": bool(self.head and self.head.needs_images),
             "choices": self.choices,
             "calibration": self.calibration,
         }
@@ -51,7 +55,6 @@ class Answering:
         described, head = json.loads(files[_DESCRIPTION]), None
         if answers := described["head"]:
             arrays = safetensors.numpy.load(files[_HEAD])
-            needs_images = described["needs_images"]
-            head = Head(tuple(answers), arrays["weights"], arrays["biases"], needs_images)
+            head = Head(tuple(answers), arrays["weights"], arrays["biases"])
         calibration = Calibration(*described["calibration"]) if described["calibration"] else None
         return cls(head, tuple(described["choices"]), calibration)

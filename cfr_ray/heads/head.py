@@ -32,8 +32,6 @@ class Head:
     weights: np.ndarray
     """[width, answers]."""
     biases: np.ndarray
-    needs_images: bool = False
-    """Whether all of its rows had one, so that nothing is known of its answers without."""
 
     def predict(self, features: Features) -> tuple[np.ndarray, np.ndarray]:
         """Each row's answer, by its position, and that answer's lead over the next."""

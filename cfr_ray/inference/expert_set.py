@@ -1,8 +1,8 @@
-"""A release as the engine needs it."""
+"""A release as the engine needs it: who answers each row, and within which limits."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
@@ -19,7 +19,14 @@ if TYPE_CHECKING:
     from cfr_ray.results import Via
 
 AUTO, BASE = "auto", "base"
+NEEDS_IMAGE = "I need an image to answer that."
 _PLAIN = Answering()
+_LOWEST_LIMIT, _LIMIT_WITHOUT_EXPERT = 128, 512
+
+
+def token_limit(longest_answer: int | None) -> int:
+    """The default `max_tokens` of an expert, from the tokens of its longest training answer."""
+    return max(_LOWEST_LIMIT, 2 * longest_answer) if longest_answer else _LIMIT_WITHOUT_EXPERT
 
 
 @dataclass(frozen=True)
@@ -29,15 +36,20 @@ class ExpertSet:
     release: int
     router: Router
     experts: Mapping[str, Weights]
-    max_tokens: int
-    """The longest answer, unless a request says otherwise."""
+    max_tokens: int | None
+    """`generate.max_tokens`. Without it, each expert has a limit of its own."""
     answering: Mapping[str, Answering] = field(default_factory=dict)
     fallback: str | None = None
+    """The reply to what is turned away. Without one, the plain backbone answers."""
     classifies: bool = False
     spare_loras: tuple[str, ...] = ()
     """The domains that answer by their head, and have a LoRA too."""
     merged_into: Mapping[str, str] = field(default_factory=dict)
     """The other names by which a request may ask for an expert."""
+    longest_answers: Mapping[str, int] = field(default_factory=dict)
+    """By domain, the tokens of its longest training answer."""
+    need_images: Collection[str] = ()
+    """The domains in which every training row had an image."""
 
     def knows(self, expert: str) -> bool:
         return expert in (AUTO, BASE, *self.experts, *self.merged_into)
@@ -47,25 +59,74 @@ class ExpertSet:
             known = ", ".join((AUTO, BASE, *self.experts))
             raise NotFoundError(f"No expert is named {expert!r:.120}. Choose from: {known}.")
 
+    def route(self, features: Features, expert: str = AUTO, *, force: bool = False) -> list[Route]:
+        """Decide who answers each row. With `force`, no row is turned away."""
+        if expert == BASE:
+            return [
+                Route({}, each.scores, each.familiarity) for each in self.router.route(features)
+            ]
+        named = None if expert == AUTO else self.merged_into.get(expert, expert)
+        return [self.checked(each, force=force) for each in self.router.route(features, named)]
+
+    def checked(self, route: Route, *, force: bool = False) -> Route:
+        """The router's choice, unless that expert could only guess."""
+        name = route.candidate
+        route = replace(route, lacks_image=route.lacks_image and name in self.need_images)
+        if force and name:
+            return replace(route, shares=route.shares or {name: 1.0})
+        if route.lacks_image or (route.familiarity < 0 and self.gives_labels(name)):
+            return replace(route, shares={})
+        return route
+
     def answering_of(self, expert: str | None) -> Answering:
         return self.answering.get(expert or "", _PLAIN)
 
+    def gives_labels(self, expert: str | None) -> bool:
+        """Whether it is a head or has a closed set, and so has a label for any question."""
+        return bool(self.answering_of(expert).labels)
+
+    def limit(self, route: Route) -> int:
+        """The most tokens that its answer may have, unless a request says otherwise."""
+        own = (token_limit(self.longest_answers.get(name)) for name in route.shares)
+        return self.max_tokens or max(own, default=token_limit(None))
+
     def via(self, route: Route) -> Via:
         if route.expert is None:
-            return "fallback" if self.fallback else "base"
+            return "base" if self.needs_backbone(route) else "fallback"
         return "head" if self.classifies or self.answering_of(route.expert).head else "lora"
 
     def needs_backbone(self, route: Route) -> bool:
-        return not (self.answering_of(route.expert).head if route.expert else self.fallback)
+        if route.expert is None:
+            return not (self.fallback or route.lacks_image)
+        return not self.answering_of(route.expert).head
 
     def direct(self, route: Route, row: Features) -> tuple[list[str], float]:
-        """For one row that needs no backbone: the answers, best first, and the best one's
-        evidence, or NaN."""
+        """Answer one row that needs no backbone.
+
+        Return the possible answers with the best first, and the best one's lead over the next.
+        """
         if not (head := self.answering_of(route.expert).head):
-            return [self.fallback or ""], 0.0
+            return [NEEDS_IMAGE if route.lacks_image else self.fallback or ""], 0.0
         (order,), (lead,) = head.rank(with_earlier_turn(row, np.array([route.leans])))
-        unknown = head.needs_images and "image" not in row
-        return [head.answers[at] for at in order], np.nan if unknown else float(lead)
+        return [head.answers[at] for at in order], float(lead)
+
+    def doubt(self, route: Route) -> str | None:
+        """Why the expert's confidence does not hold for this row, if it does not."""
+        if (name := route.expert) is None:
+            return None
+        if route.lacks_image:
+            return f"{name} needs an image, and got none."
+        if route.familiarity < 0:
+            return f"This is unlike anything that {name} was taught."
+        if route.other_question:
+            return f"{name} was taught other questions about such images, and may not answer this."
+        if route.leans and self.gives_labels(name):
+            return f"{name} gave its answer to the earlier question, and may not answer this one."
+        return None
+
+    def confidence(self, route: Route, evidence: float) -> float | None:
+        """The chance that the expert is right, given that it is the right expert."""
+        return None if self.doubt(route) else self.answering_of(route.expert).confidence(evidence)
 
     def beside_head(self, route: Route) -> Mix:
         """What generates where a head's answer will not do: its domain's LoRA, if it has one."""

@@ -62,8 +62,9 @@ class Request:
 
     @property
     def final_sampling(self) -> Sampling:
-        """With a length limit."""
-        usual = self.expert_set.max_tokens
+        """Its sampling, with a length limit."""
+        assert self.route is not None
+        usual = self.expert_set.limit(self.route)
         usual = max(usual, _STRUCTURED_TOKENS) if self.sampling.is_constrained else usual
         return replace(self.sampling, max_tokens=self.sampling.max_tokens or usual)
 
@@ -86,8 +87,20 @@ class Request:
             release=self.expert_set.release,
             via=self._via(self.route),
             confidence=self._confidence(self.route),
-            warnings=[*self.warnings, *(made.warnings if made else ())],
+            finish_reason=made.finish_reason if made else None,
+            warnings=[*self.warnings, *(made.warnings if made else ()), *self._doubts(self.route)],
         )
+
+    def _doubts(self, route: Route) -> list[str]:
+        """Warnings that say why it has no answer, or none to be sure of."""
+        doubts = [doubt] if (doubt := self.expert_set.doubt(route)) else []
+        if route.lacks_image and route.expert is None:
+            doubts.append(f"{route.candidate} needs an image, and got none.")
+        made = self.generation
+        # A runner itself warns of an answer that reaches the end of the model's context.
+        if made and made.finish_reason == "length" and not made.out_of_context:
+            doubts.append(f"The answer was cut after {made.tokens:,} tokens. Raise max_tokens.")
+        return doubts
 
     def _answer_directly(self, route: Route) -> None:
         """Its words count as tokens."""
@@ -98,8 +111,9 @@ class Request:
             if text is None:
                 return
         else:
-            whole, self._lead = labels[0], lead
-            whole = whole[: min((whole.find(s) for s in sampling.stop if s in whole), default=None)]
+            stops = (labels[0].find(stop) for stop in sampling.stop if stop in labels[0])
+            whole = labels[0][: min(stops, default=None)]
+            self._lead = lead if whole == labels[0] else math.nan
             text = " ".join(whole.split(" ")[: sampling.max_tokens])
             reason = "stop" if text == whole else "length"
         row = self.row
@@ -144,12 +158,12 @@ class Request:
         return "base" if self.expert == BASE else self.expert_set.via(route)
 
     def _confidence(self, route: Route) -> float | None:
-        if not (made := self.generation) or made.finish_reason is None:
+        if not (made := self.generation) or made.finish_reason in (None, "length"):
             return None
-        if self._lead is None and self.sampling.is_constrained:  # It was calibrated on no such.
-            return None
+        if self._lead is None and self.sampling.is_constrained:
+            return None  # Calibration excluded constrained answers.
         evidence = log_odds(made.log_chance) if self._lead is None else self._lead
-        chance = self.expert_set.answering_of(route.expert).confidence(evidence)
+        chance = self.expert_set.confidence(route, evidence)
         if chance is None or len(made.mix) > 1:
             return None
         return chance * route.certainty if self.expert == AUTO else chance

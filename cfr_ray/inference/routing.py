@@ -5,13 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from cfr_ray.data.encoded import Encoded
 from cfr_ray.data.sample import Sample
-from cfr_ray.inference.expert_set import AUTO, BASE
 from cfr_ray.inference.request import Request
 from cfr_ray.inference.runner import Encoder
+from cfr_ray.routing.conversation import read_conversation
 from cfr_ray.routing.moments import stack
-from cfr_ray.routing.router import Router
+from cfr_ray.routing.questions import is_rewording
+from cfr_ray.routing.router import Route
 
 if TYPE_CHECKING:
     from cfr_ray.models.embedders import Embedders
@@ -31,22 +34,36 @@ class Routing:
     def route(self, requests: Sequence[Request]) -> None:
         """Route these, and answer those that need no backbone."""
         unrouted = [request for request in requests if request.route is None]
-        self._add_features(unrouted)
-        by_router: dict[Router, list[Request]] = {}
+        samples = {r: r.row for r in unrouted if isinstance(r.row, Sample)}
+        self._add_features(unrouted, samples)
+        batches: dict[object, list[Request]] = {}
         for request in unrouted:
-            by_router.setdefault(request.expert_set.router, []).append(request)
-        for router, batch in by_router.items():
-            began = time.perf_counter()
-            routes = router.route(stack([request.features for request in batch]))
+            key = id(request.expert_set), request.expert, request.force
+            batches.setdefault(key, []).append(request)
+        for batch in batches.values():
+            began, first = time.perf_counter(), batch[0]
+            features = stack([request.features for request in batch])
+            routes = first.expert_set.route(features, first.expert, force=first.force)
             for request, route in zip(batch, routes, strict=True):
-                if request.expert != AUTO:
-                    name = request.expert_set.merged_into.get(request.expert, request.expert)
-                    route = replace(route, shares={} if name == BASE else {name: 1.0})
+                if sample := samples.get(request):
+                    route = self._with_wording_checked(request, sample, route)
+                    request.warnings += _unread_images(request, sample, route)
                 request.routing_seconds += time.perf_counter() - began
                 request.take(route)
 
-    def _add_features(self, requests: Sequence[Request]) -> None:
-        samples = {r: r.row for r in requests if isinstance(r.row, Sample)}
+    def _with_wording_checked(self, request: Request, sample: Sample, route: Route) -> Route:
+        """A question that only rewords a taught one is no other question."""
+        embedders, name = self._embedders, route.expert
+        if not (route.other_question and name and embedders and embedders.settings.text_embedder):
+            return route
+
+        def similarity(texts: Sequence[str]) -> np.ndarray:
+            return request.expert_set.router.similarity(name, embedders.texts(texts))
+
+        question = read_conversation(sample).texts["text"]
+        return replace(route, other_question=not is_rewording(question, similarity))
+
+    def _add_features(self, requests: Sequence[Request], samples: dict[Request, Sample]) -> None:
         embedders, began = self._embedders, time.perf_counter()
         embedded = embedders.views([*samples.values()]) if embedders and samples else []
         seconds = time.perf_counter() - began
@@ -61,3 +78,18 @@ class Routing:
         for request, views in zip(samples, embedded, strict=False):
             request.features |= views
             request.routing_seconds += seconds
+
+
+def _unread_images(request: Request, sample: Sample, route: Route) -> list[str]:
+    """Warnings for a head, which reads only the mean of the latest turn's images, if any."""
+    name, experts = route.expert, request.expert_set
+    if not (name and sample.images and experts.answering_of(name).head):
+        return []
+    if not experts.router.has_images(name):
+        return [f"{name} was taught no images, so its head read none of yours."]
+    latest, warnings = len(read_conversation(sample).images), []
+    if latest > 1:
+        warnings.append(f"The head of {name} averaged {latest} images. Ask about each by itself.")
+    if latest < len(sample.images):
+        warnings.append(f"The head of {name} did not read the images of earlier turns.")
+    return warnings

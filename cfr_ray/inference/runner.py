@@ -75,6 +75,11 @@ class Generation:
     state: Any = None
     """The runner's own."""
 
+    @property
+    def out_of_context(self) -> bool:
+        """Whether it was cut before its `max_tokens`, for lack of room beside its prompt."""
+        return self.finish_reason == "length" and self.tokens < (self.sampling.max_tokens or 0)
+
 
 class Encoder(Protocol):
     """If it also has `teach(rows, expert)`, that adds the expert's own probabilities to rows that

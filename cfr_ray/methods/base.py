@@ -35,7 +35,9 @@ class TrainingData:
     previous: ExpertSet | None = None
     """The release that this training builds on. Only a sequential method is given it."""
     validation: RowReader | None = None
-    """Held out of `rows`, for the training loop. Corrections are their own."""
+    """Rows that are held out of `rows`. Corrections also serve as validation rows."""
+    anchors: int = 0
+    """How many of the last rows hold the expert to what it knew. Every step has some of them."""
     corrects: bool = False
     """A row's loss should be 0 once it is answered right, which ends the training."""
 

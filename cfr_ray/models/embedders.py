@@ -18,6 +18,7 @@ from cfr_ray.models.hub import ModelSource
 from cfr_ray.models.packed_layers import pack_linear_layers
 from cfr_ray.models.vit import any_size_options, pixels_of
 from cfr_ray.routing.conversation import read_conversation
+from cfr_ray.routing.questions import GENERAL_REQUESTS, SAME_REQUEST
 
 Views = dict[str, np.ndarray]
 # Stored moments depend on these.
@@ -55,6 +56,8 @@ class Embedders:
             texts = self._embed_texts({text for talk in talks for text in talk.texts.values()})
             for row, talk in zip(rows, talks, strict=True):
                 row |= {view: texts[text] for view, text in talk.texts.items()} | talk.flags
+                if "topic" in row and (self._general_requests @ row["text"]).max() >= SAME_REQUEST:
+                    del row["topic"]
         if self.settings.image_embedder:
             digests = [[picture.digest for picture in talk.images] for talk in talks]
             pictures = (picture for talk in talks for picture in talk.images)
@@ -64,6 +67,16 @@ class Embedders:
                     parts = normalize(torch.stack([images[each] for each in own]).mean(0), dim=1)
                     row |= {"image": parts[0].numpy(), "detail": parts.flatten().numpy()}
         return rows
+
+    @torch.inference_mode()
+    def texts(self, texts: Sequence[str]) -> np.ndarray:
+        """[texts, width]: the `text` view of each."""
+        embedded = self._embed_texts(set(texts))
+        return np.stack([embedded[text] for text in texts])
+
+    @cached_property
+    def _general_requests(self) -> np.ndarray:
+        return self.texts(GENERAL_REQUESTS)
 
     def _embed_texts(self, distinct: set[str]) -> dict[str, np.ndarray]:
         """The mean direction of a text's tokens. A long one is read in windows, and not cut off."""

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from cfr_ray.data.weights import Files
@@ -11,6 +12,7 @@ from cfr_ray.errors import InputError, NotFoundError, StorageError
 from cfr_ray.registry.artifacts import Artifacts, DiskShelf
 from cfr_ray.registry.home import EXPORT_FILE
 from cfr_ray.registry.manifest import MANIFEST_FILE, Manifest, Release
+from cfr_ray.registry.migration import Surroundings
 
 
 def _folders(manifest: Manifest) -> dict[str, str]:
@@ -72,7 +74,8 @@ class Export:
         return aliases["champion"]
 
     def release(self, reference: int | str) -> Release:
-        manifest = Manifest.load({MANIFEST_FILE: (self.folder / MANIFEST_FILE).read_bytes()})
-        folders = {checksum: folder for folder, checksum in _folders(manifest).items()}
+        files = {MANIFEST_FILE: (self.folder / MANIFEST_FILE).read_bytes()}
+        folders = {checksum: folder for folder, checksum in _folders(Manifest.load(files)).items()}
         artifacts = Artifacts(_NamedShelf(self.folder, folders), "")
+        manifest = Manifest.load(files, Surroundings(partial(artifacts.read, what="an artifact")))
         return Release(self.number(reference), manifest, artifacts)

@@ -9,8 +9,7 @@ from cfr_ray.registry.damage import require_whole
 from cfr_ray.registry.deleting import end_release, make_room, sweep
 from cfr_ray.registry.manifest import Release
 from cfr_ray.registry.review import WAITING
-from cfr_ray.registry.store import CHALLENGER, CHAMPION, ENDED_TAG, Registry
-from cfr_ray.registry.store import versions as versions
+from cfr_ray.registry.store import CHALLENGER, CHAMPION, ENDED_TAG, Registry, versions
 from cfr_ray.results import Collected, ReleaseSummary
 
 

@@ -3,33 +3,25 @@
 import json
 from dataclasses import dataclass, replace
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from cfr_ray.config.requested import RequestedSettings
-from cfr_ray.config.settings import STORED, DataSettings, Settings
-from cfr_ray.config.stored import known_section, known_settings, to_store
+from cfr_ray.config.settings import STORED, DataSettings, DomainSettings, Settings
 from cfr_ray.data.checking import Checker, Reader
 from cfr_ray.data.location import Location
 from cfr_ray.data.rows import Rows
 from cfr_ray.data.sources import Source
 from cfr_ray.data.weights import Files, Weights
 from cfr_ray.errors import NotFoundError, StorageError
-from cfr_ray.evaluation.record import Score
+from cfr_ray.evaluation.record import HeldOut, Score
 from cfr_ray.heads.answering import Answering
 from cfr_ray.inference.expert_set import ExpertSet
 from cfr_ray.registry.artifacts import Artifacts
+from cfr_ray.registry.migration import FORMAT, Surroundings, migrated_manifest
 from cfr_ray.results import Corrections
 from cfr_ray.routing.router import Router
 
-FORMAT = 3
-"""Readers ignore keys that they do not know. So a change that they must understand, such as a new
-kind of artifact or a setting that alters answers, raises this for the releases that use it.
-
-Format 2 has embedders, heads, closed sets, a fallback and a reject rate for one domain.
-Format 3 has a LoRA on the projector, in an expert or as a setting, a quantised backbone,
-float16 as a setting, padded images, a default system prompt, pinned rows and merged domains."""
 MANIFEST_FILE = "manifest.json"
-_PER_CALL = ("data.", "generate.", "encode.", "serve.", "cluster.", "cache.")
 
 
 class StoredSource(BaseModel, frozen=True):
@@ -54,6 +46,11 @@ class StoredTest(BaseModel, frozen=True):
     features: str
     answers: str
 
+    @property
+    def source(self) -> str:
+        """Where its rows came from, for messages."""
+        return self.sources[0].uri if self.sources else "its table from Python"
+
     def read_again(self, read: Reader) -> Rows | None:
         """The test rows, unless their files have gone or changed.
 
@@ -64,15 +61,34 @@ class StoredTest(BaseModel, frozen=True):
         return rows if len(rows) and rows.checksum == self.checksum else None
 
 
+class StoredCorrections(BaseModel, frozen=True):
+    """What `--replace` needs in order to make some corrections again."""
+
+    rows: int
+    new_answers: tuple[str, ...] | None = None
+    """The labels that they added to the domain, if that is known."""
+    kept: str | None = None
+    """For a head: the artifact with their features and answers."""
+
+
 class StoredTraining(BaseModel, frozen=True):
     """One body of data that went into a domain."""
 
     uri: str
-    seed: int
     checksum: str
-    fingerprint: str
+    settings: DomainSettings
     seconds: float = 0.0
     """How long its steps took."""
+    corrections: StoredCorrections | None = None
+    """Set if its rows were corrections."""
+    enrolled: bool = False
+    """Whether its expert came from `--adapter`, so that its rows taught only the router."""
+    carried: bool = False
+    """Whether `upgrade` brought its head from another agent, and never saw its rows."""
+    comparable: bool = True
+    """If not, an older version learned it, and the same settings may now give another expert."""
+    settings_lost: bool = False
+    """Whether `settings` are the agent's defaults, since the release with its own had ended."""
 
 
 class Part(BaseModel, frozen=True):
@@ -87,21 +103,33 @@ class Domain(BaseModel, frozen=True):
     name: str
     rows: int
     trainings: tuple[StoredTraining, ...]
-    expert: str
+    weights: str | None
+    """Its trained expert, such as a LoRA. A domain that has only a head has none."""
     moments: str
     tests: tuple[StoredTest, ...] = ()
     score: Score | None = None
     description: str | None = None
     answering: str | None = None
-    """Its head or closed set, and its calibration. With no LoRA, this is also its `expert`."""
+    """Its head or closed set, and its calibration."""
     by_head: bool = False
-    projector_lora: bool = False
-    """Its expert has a LoRA on the projector, whatever the settings now say."""
     parts: dict[str, Part] = {}
+    needs_image: bool = False
+    """Whether every training row had an image."""
+    longest_answer: int = 0
+    """The tokens of its longest training answer, or 0 if it was not tokenised."""
+    held_out: HeldOut | None = None
+    """How its expert did on training rows that it had not seen."""
 
     @property
     def is_trained(self) -> bool:
-        return self.expert != self.answering
+        return self.weights is not None
+
+    @property
+    def expert(self) -> str:
+        """The checksum that names its expert: of its weights, or else of its head."""
+        checksum = self.weights or self.answering
+        assert checksum is not None
+        return checksum
 
 
 class Stage(BaseModel, frozen=True):
@@ -114,8 +142,7 @@ class Stage(BaseModel, frozen=True):
 
 
 class Manifest(BaseModel, frozen=True):
-    format: int = 1
-    """As it was read. `dump` writes the lowest that holds the release."""
+    format: int = FORMAT
     change: str
     parent: int | None
     settings: Settings
@@ -127,11 +154,7 @@ class Manifest(BaseModel, frozen=True):
     router_sha256: str
     shared: str | None = None
     stages: tuple[Stage, ...] = ()
-    pins: int = 0
-    """How many corrected rows its router sends to their domains."""
     corrections: Corrections | None = None
-    unknown_settings: tuple[str, ...] = Field(default=(), exclude=True)
-    """Those that a newer version stored, and this one ignores."""
 
     def domain(self, name: str) -> Domain | None:
         return next((domain for domain in self.domains if domain.name == name), None)
@@ -144,62 +167,25 @@ class Manifest(BaseModel, frozen=True):
     def checksums(self) -> set[str]:
         """Every artifact that the release needs."""
         tests = [test for domain in self.domains for test in domain.tests]
+        trainings = [training for domain in self.domains for training in domain.trainings]
         return {
             *filter(None, (self.router, self.shared)),
+            *(t.corrections.kept for t in trainings if t.corrections and t.corrections.kept),
             *(digest for domain in self.domains for digest in (domain.expert, domain.moments)),
             *(domain.answering for domain in self.domains if domain.answering),
             *(digest for test in tests for digest in (test.features, test.answers)),
         }
 
     def dump(self) -> Files:
-        fields = self.model_dump(mode="json")
-        fields["format"] = self._lowest_format()
-        for key in ("settings", "defaults"):
-            fields[key] = {name: to_store(name, section) for name, section in fields[key].items()}
-        for test in (test for domain in fields["domains"] for test in domain["tests"]):
-            test["data"] = to_store("data", test["data"])
-        return {MANIFEST_FILE: json.dumps(fields, indent=1).encode()}
-
-    def _lowest_format(self) -> int:
-        asked = map(_needs_format_3, (self.settings, self.defaults))
-        if any(asked) or self.pins or any(d.projector_lora or d.parts for d in self.domains):
-            return 3
-        router = self.settings.router
-        uses = (
-            router.text_embedder,
-            router.image_embedder,
-            router.fallback,
-            self.settings.reject_rates,
-        )
-        return 2 if any(uses) or any(domain.answering for domain in self.domains) else 1
+        return {MANIFEST_FILE: self.model_dump_json(indent=1).encode()}
 
     @classmethod
-    def load(cls, files: Files) -> "Manifest":
+    def load(cls, files: Files, around: Surroundings | None = None) -> "Manifest":
         try:
-            fields = json.loads(files[MANIFEST_FILE])
-            if fields["format"] > FORMAT:
-                raise StorageError(
-                    f"This release has format {fields['format']}, and this cfr-ray reads up to "
-                    f"{FORMAT}. Upgrade cfr-ray."
-                )
-            unknown: set[str] = set()
-            for key in ("settings", "defaults"):
-                fields[key] = known_settings(fields[key], unknown)
-            for test in (test for domain in fields["domains"] for test in domain.get("tests", ())):
-                test["data"] = known_section("data", test["data"], unknown)
-            fields["unknown_settings"] = sorted(unknown)
+            fields = migrated_manifest(json.loads(files[MANIFEST_FILE]), around or Surroundings())
             return cls.model_validate(fields, context=STORED)
         except (ValidationError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise StorageError(f"The release's {MANIFEST_FILE} is damaged: {error}") from None
-
-
-def _needs_format_3(settings: Settings) -> bool:
-    own = (value for key, value in settings.domains.items() if key.endswith(".train.dtype"))
-    return (
-        settings.expert.projector == "lora"
-        or any((settings.backbone.quantize, settings.backbone.pad_images, settings.backbone.system))
-        or "float16" in (settings.backbone.dtype, settings.train.dtype, *own)
-    )
 
 
 @dataclass(frozen=True)
@@ -228,7 +214,6 @@ class Release:
     def with_settings(self, requested: RequestedSettings) -> "Release":
         """The release under one call's settings, without the `data.*` ones of its `learn`."""
         own = self.manifest.settings.model_copy(update={"data": self.manifest.defaults.data})
-        requested.allow_only(*_PER_CALL)
         settings = requested.resolve(own)[0]
         return replace(self, manifest=self.manifest.model_copy(update={"settings": settings}))
 
@@ -240,16 +225,19 @@ class Release:
             {domain.name: self.expert(domain) for domain in manifest.domains},
             manifest.settings.generate.max_tokens,
             {domain.name: self.answering(domain) for domain in manifest.domains},
-            manifest.settings.router.fallback,
+            manifest.settings.router.refusal,
             manifest.settings.spec.classifies,
             tuple(
                 domain.name for domain in manifest.domains if domain.by_head and domain.is_trained
             ),
             manifest.merged_into,
+            {domain.name: domain.longest_answer for domain in manifest.domains},
+            {domain.name for domain in manifest.domains if domain.needs_image},
         )
 
     def router(self) -> Router:
-        return Router.load(self.artifacts.read(self.manifest.router, "the router"))
+        files = self.artifacts.read(self.manifest.router, "the router")
+        return Router.load(files, self.manifest.settings.router)
 
     def answering(self, domain: Domain) -> Answering:
         if domain.answering is None:

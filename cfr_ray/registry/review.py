@@ -1,20 +1,22 @@
 """Whether a release may become champion, and what a reviewer reads about it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from cfr_ray.evaluation.record import Score
-from cfr_ray.registry.manifest import Manifest, Release
+from cfr_ray.evaluation.record import HeldOut, Score
+from cfr_ray.registry.manifest import Domain, Manifest, Release
 
 WAITING = "Waiting"
-_NAMED = 3
+_NAMED, _ROUNDING = 3, 1e-9
 
 
 @dataclass(frozen=True)
 class Verdict:
     promoted: bool
     reason: str
+    failed: bool = False
+    """Whether a fault held it back, and not `review.mode=manual`."""
 
 
 class _Pair(NamedTuple):
@@ -25,33 +27,83 @@ class _Pair(NamedTuple):
 
 
 def review(manifest: Manifest, champion: Release | None) -> Verdict:
+    """Pass a release if no domain is much worse, and every new or changed expert is of use."""
     settings = manifest.settings.review
+    old = {domain.name: domain for domain in champion.manifest.domains} if champion else {}
+    faults, falls = [], {}
+    for name, before, after in _accuracies(manifest, champion):
+        if after is None:
+            faults.append(f"{name} can no longer be scored, since its test set is out of reach")
+        elif (fall := before - after) > _ROUNDING:
+            text = f"{name} fell from {before:.1f} to {after:.1f}"
+            falls[text] = fall
+            if fall > settings.margin + _ROUNDING:
+                faults.append(f"{text}, more than review.margin ({settings.margin:g} points)")
+    faults += filter(None, (_fault_of_expert(each, old) for each in manifest.domains))
     if settings.mode == "manual":
-        return Verdict(False, "review.mode is manual")
+        return Verdict(False, "; ".join(["review.mode is manual", *faults]))
+    if faults:
+        return Verdict(False, "; ".join(faults), failed=True)
     if champion is None:
         return Verdict(True, "there was no champion yet")
-    faults, falls = [], {}
-    for name, before, after, _ in _pairs(manifest, champion):
-        if before is None or before.accuracy is None:
-            continue
-        if after.accuracy is None:
-            faults.append(f"{name} can no longer be scored, since its test set is out of reach")
-        elif (fall := before.accuracy - after.accuracy) > 1e-9:
-            text = f"{name} fell from {before.accuracy:.1f} to {after.accuracy:.1f}"
-            falls[text] = fall
-            if fall > settings.margin + 1e-9:
-                faults.append(f"{text}, more than review.margin ({settings.margin:g} points)")
     passed = f"no earlier domain fell by more than {settings.margin:g} points"
     if worst := sorted(falls, key=falls.__getitem__, reverse=True)[:_NAMED]:
         others = [f"{len(falls) - _NAMED} more fell by less"] * (len(falls) > _NAMED)
         passed += f" ({', '.join(worst + others)})"
-    return Verdict(not faults, "; ".join(faults) or passed)
+    return Verdict(True, passed)
+
+
+def standing_verdict(release: Release, champion: Release | None, note: str) -> Verdict:
+    """The verdict on the newest release, for a command that made none. `note` says why not."""
+    if champion and champion.number == release.number:
+        return Verdict(True, note)
+    again = review(release.manifest, champion)
+    return Verdict(False, note if again.promoted else f"{note}; {again.reason}", again.failed)
+
+
+def _accuracies(
+    manifest: Manifest, champion: Release | None
+) -> Iterator[tuple[str, float, float | None]]:
+    """Each domain's accuracy in the champion and now: on test rows, or else on held-out rows."""
+    compared = set()
+    for name, before, after, _ in _pairs(manifest, champion):
+        if before and before.accuracy is not None:
+            compared.add(name)
+            yield name, before.accuracy, after.accuracy
+    for domain in manifest.domains:
+        known = champion.manifest.domain(domain.name) if champion else None
+        if known and known.held_out and domain.held_out and domain.name not in compared:
+            name = f"{domain.name}, on held-out training rows,"
+            yield name, known.held_out.accuracy, domain.held_out.accuracy
+
+
+def _fault_of_expert(domain: Domain, old: Mapping[str, Domain]) -> str | None:
+    """Why an expert that the champion lacks may not go live."""
+    known = old.get(domain.name)
+    if known and (known.weights, known.answering) == (domain.weights, domain.answering):
+        return None
+    is_changed = known is not None or not old.keys().isdisjoint(domain.parts)
+    measured = domain.score or domain.held_out
+    if is_changed and isinstance(measured, HeldOut) and not measured.is_current:
+        measured = None
+    if measured is None or measured.accuracy is None:
+        unscored = f"{domain.name} has changed, and there are no test rows to score it on"
+        return unscored if is_changed else None
+    is_new = known is None or known.trainings[0] != domain.trainings[0]
+    if is_new and measured.commonest and measured.accuracy <= measured.commonest + _ROUNDING:
+        return (
+            f"{domain.name} has {measured.accuracy:.1f}% right, which is no better than always "
+            f"giving its commonest answer ({measured.commonest:.1f}%)"
+        )
+    if is_changed and measured.accuracy == 0:
+        return f"{domain.name} has changed, and its scorer finds no answer right to judge it by"
+    return None
 
 
 def describe(
     manifest: Manifest, champion: Release | None, verdict: Verdict
 ) -> tuple[str, dict[str, str]]:
-    """Return a model version's description and its tags.
+    """Return a model version's description, and its tags for the domains whose scores changed.
 
     MLflow's list shows the description as it is, and a version's page as Markdown with no table
     styles. So it is sentences and a list, which read well in both.
@@ -69,11 +121,12 @@ def describe(
         taken = ", ".join(f"{other} ({n})" for other, n in after.traffic.items() if other != expert)
         by_others = f"; rows taken by {taken}" if taken else ""
         lines.append(f"- {name}: accuracy {accuracy}; routing {routing}{by_others}")
-        tags |= {f"accuracy.{name}": accuracy, f"routing.{name}": routing}
-        tags |= {f"taken_by.{name}": taken[:4000]} if taken else {}
+        if not before or (before.accuracy, before.routing) != (after.accuracy, after.routing):
+            tags |= {f"accuracy.{name}": accuracy, f"routing.{name}": routing}
+            tags |= {f"taken_by.{name}": taken[:4000]} if taken else {}
     description = "\n".join(lines).strip()
     if len(description) > 4900:  # MLflow's column holds 5,000 characters.
-        description = description[:4900].rpartition("\n")[0] + "\n\nThe tags hold the rest."
+        description = description[:4900].rpartition("\n")[0] + "\n\nThe tags hold every change."
     return description, tags
 
 

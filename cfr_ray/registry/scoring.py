@@ -12,6 +12,7 @@ from cfr_ray.evaluation.scorers import Scorer
 from cfr_ray.heads.calibration import log_odds
 from cfr_ray.inference.expert_set import ExpertSet
 from cfr_ray.registry.manifest import Domain, Release, Stage, StoredTest
+from cfr_ray.registry.migration import migrated_record
 from cfr_ray.registry.releases import ReleaseReader
 from cfr_ray.routing.router import Route
 
@@ -19,7 +20,8 @@ from cfr_ray.routing.router import Route
 def read_record(release: Release, domain: str, stored: StoredTest) -> Record:
     read, what = release.artifacts.read, f"the test record of {domain}"
     max_tokens = release.manifest.settings.generate.max_tokens
-    return Record.load(read(stored.features, what), read(stored.answers, what), max_tokens)
+    answers = migrated_record(read(stored.answers, what), max_tokens, stored.source)
+    return Record.load(read(stored.features, what), answers)
 
 
 def outcomes(record: Record, expert_set: ExpertSet, routes: Sequence[Route]) -> list[Outcome]:
@@ -27,17 +29,17 @@ def outcomes(record: Record, expert_set: ExpertSet, routes: Sequence[Route]) -> 
 
 
 def _outcome(record: Record, expert_set: ExpertSet, row: int, route: Route) -> Outcome:
-    answer, evidence = None, math.nan
+    answer, evidence, cut = None, math.nan, False
     if not expert_set.needs_backbone(route):
         (answer, *_), evidence = expert_set.direct(route, record.row(row))
-    elif stored := record.stored(row, mix := expert_set.mix(route), expert_set.max_tokens):
-        answer = stored.text
-        if stored.log_chance is not None and len(mix) == 1:
+    elif stored := record.stored(row, mix := expert_set.mix(route), expert_set.limit(route)):
+        answer, cut = stored.text, stored.cut
+        if stored.log_chance is not None and len(mix) == 1 and not cut:
             evidence = log_odds(stored.log_chance)
-    chance = expert_set.answering_of(route.expert).confidence(evidence)
+    chance = expert_set.confidence(route, evidence)
     confidence = None if chance is None else chance * route.certainty
     references, kind = record.references[row], record.kinds[row]
-    return Outcome(route.expert, answer, references, kind, route.nearest, confidence)
+    return Outcome(route.expert, answer, references, kind, route.nearest, confidence, cut)
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ def scored_tests(
     for domain in release.manifest.domains:
         for stored in domain.tests:
             record = read_record(release, domain.name, stored)
-            routes = expert_set.router.route(record.features)
+            routes = expert_set.route(record.features)
             found, scorer = outcomes(record, expert_set, routes), scorer_of(domain, requested)
             yield ScoredTest(domain.name, stored, record, routes, found, scorer)
 

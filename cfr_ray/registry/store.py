@@ -5,7 +5,7 @@ import logging
 import sqlite3
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import yaml
@@ -25,7 +25,8 @@ from cfr_ray.registry.embedded import (
 )
 from cfr_ray.registry.full_disk import full_disk
 from cfr_ray.registry.home import Home
-from cfr_ray.registry.manifest import Manifest, Release
+from cfr_ray.registry.manifest import MANIFEST_FILE, Manifest, Release
+from cfr_ray.registry.migration import Surroundings
 from cfr_ray.registry.unsupported import refuse_unsupported
 
 CHAMPION, CHALLENGER = "champion", "challenger"
@@ -45,6 +46,7 @@ class Registry:
             raise InputError(f"{home.folder} is an export, which can only answer.")
         refuse_unsupported(home)
         self.home, self.agent, self.lock_name = home, agent, f"agent-{agent}"
+        self._stored_manifests: dict[int, dict[str, Any] | None] = {}
         if not is_verbose():
             for name in ("mlflow", "alembic"):
                 logging.getLogger(name).setLevel(logging.ERROR)
@@ -166,7 +168,21 @@ class Registry:
 
     def manifest(self, version: Any) -> Manifest:
         files = self.artifacts.read(version.tags[MANIFEST_TAG], f"release {version.version}")
-        return Manifest.load(files)
+        read = partial(self.artifacts.read, what="an artifact")
+        earlier = partial(self._manifests_before, int(version.version))
+        return Manifest.load(files, Surroundings(read, earlier))
+
+    def _manifests_before(self, number: int) -> Iterator[dict[str, Any]]:
+        """Yield them as they were stored, the newest first, but for those that gc has deleted."""
+        for earlier in range(number - 1, 0, -1):
+            if earlier not in self._stored_manifests:
+                try:
+                    files = self.artifacts.read(self.version(earlier).tags[MANIFEST_TAG], "it")
+                    self._stored_manifests[earlier] = json.loads(files[MANIFEST_FILE])
+                except (NotFoundError, StorageError):
+                    self._stored_manifests[earlier] = None
+            if fields := self._stored_manifests[earlier]:
+                yield fields
 
     def publish(
         self, manifest: Manifest, run_id: str, description: str, tags: dict[str, str]
@@ -241,6 +257,13 @@ class Registry:
             )
         if str(reference).isdecimal() and len(str(reference)) < 10:
             return int(reference)
+        if reference == CHAMPION and CHAMPION not in aliases:
+            waiting, flags = aliases[CHALLENGER], self.home.flags(self.agent)
+            raise NotFoundError(
+                f"Agent {self.agent} has no champion, since no release has passed its review. "
+                f"Release {waiting} waits: `cfr releases` says why, and `--release challenger` "
+                f"reads it. To serve it anyway, run: cfr promote {waiting} {flags}"
+            )
         if reference not in aliases:
             known = ", ".join(f"{alias} ({number})" for alias, number in sorted(aliases.items()))
             raise NotFoundError(f"Agent {self.agent} has no release {reference}. It has: {known}.")

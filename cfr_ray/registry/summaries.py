@@ -4,11 +4,10 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from cfr_ray.config.lifetimes import plain_key
+from cfr_ray.config.lifetimes import WITHOUT_HEADS, plain_key
 from cfr_ray.config.plugins import METHODS
 from cfr_ray.config.requested import flatten
 from cfr_ray.config.settings import Settings
-from cfr_ray.config.stored import WITHOUT_HEADS
 from cfr_ray.evaluation.metrics import continual_metrics
 from cfr_ray.evaluation.record import Score
 from cfr_ray.registry.manifest import Release, Stage
@@ -83,6 +82,7 @@ def summarise(
         turned_away={name: score.share("base") for name, score in scores.items() if score},
         metrics=continual_metrics([(stage.learned, stage.accuracy) for stage in stages]),
         unanswered={name: score.unanswered for name, score in scores.items() if score},
+        cut={name: score.cut for name, score in scores.items() if score and score.cut},
         traffic={name: score.traffic for name, score in scores.items() if score},
         strict={name: s.strict for name, s in scores.items() if s and s.strict is not None},
     )

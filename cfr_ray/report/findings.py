@@ -4,7 +4,6 @@ import base64
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
 
 from cfr_ray.data.image_files import read_image
 from cfr_ray.data.images import Picture
@@ -12,7 +11,7 @@ from cfr_ray.evaluation.record import Outcome, RowName
 from cfr_ray.registry.manifest import Release, StoredTest
 from cfr_ray.registry.scoring import ScoredTest, scored_tests
 from cfr_ray.report.closed_set import ClosedSet
-from cfr_ray.report.stored_rows import names_of, read_again, source_of
+from cfr_ray.report.stored_rows import read_again
 
 _THUMBNAIL = 240, 240
 
@@ -55,8 +54,7 @@ class Findings:
             found.margins.setdefault(name, []).extend(margins)
             found.familiarity.setdefault(name, []).extend(r.familiarity for r in test.routes)
             marks = [outcome.mark(test.scorer) for outcome in test.outcomes]
-            read = partial(read_again, release, test.stored)
-            names = names_of(test, read) if min(marks) < 1 else []
+            names = test.record.names
             found.mistakes.setdefault(name, []).extend(
                 Mistake(test.stored, row, names[row], test.outcomes[row], margins[row])
                 for row, mark in enumerate(marks)
@@ -84,7 +82,7 @@ class Findings:
                 else:
                     warnings.append(
                         f"{name}: its mistakes' questions are left out, because "
-                        f"{source_of(test)} has gone or changed."
+                        f"{test.source} has gone or changed."
                     )
         return shown, warnings
 

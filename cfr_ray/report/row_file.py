@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cache, partial
 from typing import Any
 
 from cfr_ray.config.requested import RequestedSettings
@@ -17,10 +16,10 @@ from cfr_ray.evaluation.record import Outcome, RowName
 from cfr_ray.evaluation.scorers import Scorer
 from cfr_ray.registry.manifest import Release
 from cfr_ray.registry.scoring import scored_tests
-from cfr_ray.report.stored_rows import names_of, read_again, source_of
+from cfr_ray.report.stored_rows import read_again
 
 _ASKED, _GIVEN = ("id", "domain", "question", "reference"), ("answer", "expert", "confidence")
-_COLUMNS = *_ASKED, *_GIVEN, "score", "file", "images"
+_COLUMNS = *_ASKED, *_GIVEN, "score", "file", "images", "finish_reason"
 _FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)(\s*[-=+@]|[\t\r])")
 
 
@@ -51,16 +50,16 @@ class RowFile:
         for name, outcome, question in zip(names, outcomes, questions, strict=True):
             asked = name.id, domain, question, one_or_all(outcome.references)
             given = outcome.answer, outcome.expert, outcome.confidence, outcome.mark(scorer)
-            values = *asked, *given, name.place, list(name.images)
+            values = *asked, *given, name.place, list(name.images), outcome.finish_reason
             self.lines.append(dict(zip(_COLUMNS, values, strict=True)))
 
     def add_stored(self, release: Release, requested: RequestedSettings) -> Iterator[str]:
         """Yield a warning for each test set whose questions are left out."""
         for test in scored_tests(release, requested):
-            read = cache(partial(read_again, release, test.stored))
-            self.add(test.domain, names_of(test, read), test.outcomes, test.scorer, read())
-            if read() is None:
-                where = source_of(test.stored)
+            rows = read_again(release, test.stored)
+            self.add(test.domain, test.record.names, test.outcomes, test.scorer, rows)
+            if rows is None:
+                where = test.stored.source
                 yield f"{test.domain}: the questions are left out: {where} has gone or changed."
 
     def write(self) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from cfr_ray.data.images import Picture
 from cfr_ray.data.sample import Sample
 from cfr_ray.routing.moments import Features, present
+from cfr_ray.routing.questions import is_courtesy, topic_of
 
 _GOES_ON = re.compile(
     r"\W*((ok|okay|thanks|so|and|but)\W+)*((what|how) about|what if|same|instead)\b"
@@ -31,7 +32,7 @@ _STOCK = re.compile(
 class Conversation:
     texts: dict[str, str]
     """By view: `text` is the last user turn, `system` the system prompt, and `earlier` the turn
-    that the last one may lean on."""
+    that the last one may follow up on. Beside an image, `topic` is what the question is about."""
     images: tuple[Picture, ...]
     """Of the latest turn that has any."""
     flags: dict[str, np.ndarray]
@@ -44,7 +45,7 @@ def read_conversation(sample: Sample) -> Conversation:
     *before, last = [turn.text for turn in asked if turn.text] or [""]
     texts, fragment = {"text": last}, bool(before) and _is_fragment(last)
     since = asked[-1:]
-    if before and (fragment or _may_refer(last)):
+    if before and (fragment or _may_refer(last)) and not is_courtesy(last):
         texts["earlier"] = next((t for t in reversed(before) if not _leans(t)), before[0])
         at = max(n for n, turn in enumerate(asked[:-1]) if turn.text == texts["earlier"])
         since = asked if _IMAGE.search(last[:400].lower()) else asked[at:]
@@ -53,6 +54,8 @@ def read_conversation(sample: Sample) -> Conversation:
         texts["system"] = system
     counts = [count for turn in asked if (count := turn.parts.count(None))]
     images = sample.images[-counts[-1] :] if counts else ()
+    if images and (topic := topic_of(last)):
+        texts["topic"] = topic
     is_earlier = bool(images) and None not in asked[-1].parts
     goes_with = is_earlier and any(None in turn.parts for turn in since)
     flags = np.array([fragment, is_earlier, goes_with], np.float32)

@@ -21,7 +21,7 @@ TAILS = np.array([0.5, 0.2, 0.1, 0.05, 0.02, 0.01, 0.005, 0.002, 0.001])
 FEWEST_SUBJECTS = 20
 UNRELATED = 0.7
 """The cosine distance of rows that have nothing in common. It limits a domain with no quantiles."""
-_SAME, _REWORDED = 0.15, 0.25
+_SAME, REWORDED = 0.15, 0.25
 """The least that a typical cosine distance and its limit can be, even if all rows are alike."""
 _FOLDS = 5
 _SHRINKAGE, _COSINE_SHRINKAGE = 0.3, 2.0
@@ -63,13 +63,13 @@ def solve_familiarity(moments: Moments, reject_rate: float, algebra: Algebra = O
     shape, scale = _own_shape(moments, algebra)
     typical, limit = np.log1p(len(shape.centre)), np.inf
     if moments.groups:
-        typical, limit = _REWORDED, UNRELATED
+        typical, limit = REWORDED, UNRELATED
     if len(moments.quantiles):
         typical = moments.quantiles[0]
         tail = -np.log(reject_rate or 1)
         limit = np.interp(tail, -np.log(TAILS), moments.quantiles) + 1e-3
     if moments.groups:
-        typical, limit = max(typical, _SAME), max(limit, _REWORDED)
+        typical, limit = max(typical, _SAME), max(limit, REWORDED)
     arrays = {
         "own_centres": shape.centre,
         "own_axes": shape.axes.astype(np.float32),

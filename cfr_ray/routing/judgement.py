@@ -1,32 +1,32 @@
-"""All that a solved router makes of a batch of rows, before it picks an expert for each."""
+"""How well each row of a batch fits each domain, before the router picks an expert."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from cfr_ray.routing.conversation import last_turn_alone, turn_flags, with_earlier_turn
-from cfr_ray.routing.familiarity import UNRELATED, distances, familiarities
+from cfr_ray.routing.familiarity import REWORDED, UNRELATED, distances, familiarities
 from cfr_ray.routing.instructions import selected
-from cfr_ray.routing.kind import VIEWS, Arrays, RouterKind, in_view
+from cfr_ray.routing.kind import VIEWS, Arrays, RouterKind, in_view, row_count
 from cfr_ray.routing.moments import Features, present
 
 
 @dataclass(frozen=True)
 class Judgement:
-    """All are [rows, domains]."""
+    """Every array is [rows, domains]."""
 
     scores: np.ndarray
     familiarity: np.ndarray
     typical: np.ndarray
-    """Whether the row is nearer than half of the domain's own unseen rows."""
+    """Whether the row is nearer than half of the domain's own validation rows."""
     text_distances: np.ndarray
-
-    def at_best(self, values: np.ndarray) -> np.ndarray:
-        best = self.scores.argmax(1)[:, None]
-        return np.take_along_axis(np.broadcast_to(values, self.scores.shape), best, 1)[:, 0]
+    other_question: np.ndarray
+    """Whether the question beside the image differs from those that the domain was taught."""
+    selected: np.ndarray
+    """Whether its system prompt or its earlier turn ties the row to the domain, familiar or not."""
 
     def where(self, rows: np.ndarray, other: "Judgement") -> "Judgement":
-        """These rows from `other`."""
+        """A copy that takes these rows from `other`."""
         pairs = zip(vars(other).values(), vars(self).values(), strict=True)
         return Judgement(*(np.where(rows[:, None], theirs, own) for theirs, own in pairs))
 
@@ -37,26 +37,37 @@ class Judge:
     arrays: Arrays
     domains: int
 
-    def conversations(self, features: Features) -> tuple[Judgement, np.ndarray]:
-        """Also return the rows that were judged by the turn that their last one leans on."""
+    def conversations(
+        self, features: Features, named: int | None = None
+    ) -> tuple[Judgement, np.ndarray]:
+        """Judge each conversation by its last turn or, for a follow-up, by the turn before.
+
+        Also return which rows are follow-ups. `named` is the domain that the caller asked for.
+        """
         if self.kind.reads_prompt or features.keys().isdisjoint(("turn", "earlier")):
             judged = self.rows(features)
             return judged, np.zeros(len(judged.scores), bool)
+
+        def in_its_domain(values: np.ndarray) -> np.ndarray:
+            domains = alone.scores.argmax(1) if named is None else named
+            return np.broadcast_to(values, alone.scores.shape)[np.arange(len(fragment)), domains]
+
         alone = self.rows(last_turn_alone(features))
         fragment, earlier_image, goes_with_earlier = turn_flags(features)
-        may_lean = present(features.get("earlier", np.full((len(fragment), 1), np.nan)))
-        familiar = alone.at_best(alone.familiarity) >= 0
-        leans = may_lean & np.where(fragment, ~alone.at_best(alone.typical), ~familiar)
-        if leans.any():
-            features = with_earlier_turn(features, leans)
-            alone = self.rows(last_turn_alone(features))
-        sees = alone.at_best(self.arrays.get("image.domains", np.array(False)))
-        about_image = sees & (alone.at_best(alone.text_distances) < UNRELATED)
-        shown = earlier_image & (about_image | (leans & goes_with_earlier))
-        return alone.where(shown, self.rows(features)) if shown.any() else alone, leans
+        may_follow = present(features.get("earlier", np.full((len(fragment), 1), np.nan)))
+        familiar = in_its_domain((alone.familiarity >= 0) | alone.selected)
+        follows = may_follow & np.where(fragment, ~in_its_domain(alone.typical), ~familiar)
+        if follows.any():
+            features = with_earlier_turn(features, follows)
+            alone = self.rows(last_turn_alone(features), follows)
+        sees = in_its_domain(self.arrays.get("image.domains", np.array(False)))
+        about_image = sees & (in_its_domain(alone.text_distances) < UNRELATED)
+        shown = earlier_image & (about_image | (follows & goes_with_earlier))
+        return alone.where(shown, self.rows(features, follows)) if shown.any() else alone, follows
 
-    def rows(self, features: Features) -> Judgement:
+    def rows(self, features: Features, follows: np.ndarray | None = None) -> Judgement:
         arrays, scoring = self.arrays, self.kind.score(self.arrays, features, self.domains)
+        follows = np.zeros(row_count(features), bool) if follows is None else follows
         far, familiar, typical = {}, {}, {}
         for view in VIEWS:
             far[view] = in_view(distances, view, arrays, features, self.domains)
@@ -65,20 +76,46 @@ class Judge:
                 familiarities, view, arrays, features, self.domains, far[view], *costs
             )
             typical[view] = far[view] <= self._by_domain(view, "typical")
-        # Where both the row and the domain have images, they alone decide what is familiar.
-        blind = np.isnan(far["image"])
-        familiarity = np.nan_to_num(np.where(blind, familiar["text"], familiar["image"]))
-        is_typical = np.where(blind, typical["text"], typical["image"] & ~(familiar["text"] < 0))
-        scores = scoring.scores
+        text_only = np.isnan(far["image"])
+        other_question, relatedness = self._questions(features, far["text"], follows)
+        beside_image = np.where(relatedness < 0, relatedness, familiar["image"])
+        familiarity = np.nan_to_num(np.where(text_only, familiar["text"], beside_image))
+        is_typical = np.where(
+            text_only, typical["text"], typical["image"] & ~(familiar["text"] < 0)
+        )
+        scores, by_system = scoring.scores, np.zeros(familiarity.shape, bool)
         if not self.kind.reads_prompt:
             beyond = [far[view] > self._by_domain(view, "reach") for view in VIEWS]
-            allowed = ~np.where(blind, *beyond)
+            allowed = ~np.where(text_only, *beyond)
             if "system" in features and "system.axes" in arrays:
-                chosen = selected(arrays["system.axes"], features["system"])
-                allowed = np.where(chosen.any(1, keepdims=True), chosen, allowed)
-                familiarity = np.where(chosen, familiarity.clip(0), familiarity)
+                by_system = selected(arrays["system.axes"], features["system"])
+                allowed = np.where(by_system.any(1, keepdims=True), by_system, allowed)
             scores = _narrowed(scores, allowed)
-        return Judgement(scores, familiarity, is_typical, far["text"])
+        tied = by_system | (follows[:, None] & (familiar["image"] >= 0))
+        other_question &= ~text_only
+        return Judgement(scores, familiarity, is_typical, far["text"], other_question, tied)
+
+    def _questions(
+        self, features: Features, text_distances: np.ndarray, follows: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Judge the question beside an image.
+
+        Return whether it differs from the taught ones and, if so, how related its topic is to
+        them. Below 0 is unrelated, and NaN is not judged.
+        """
+        limits = self._by_domain("text", "limits")
+        if "text.reach" not in self.arrays:  # The backbone's view cannot tell what is a rewording.
+            return text_distances > limits, np.full(text_distances.shape, np.nan)
+        # A limit that was not measured on varied questions would let in any that sounds alike.
+        is_measured = (limits > REWORDED) & np.isinf(self._by_domain("text", "reach"))
+        is_off = np.isinf(limits)
+        taught = np.where(is_measured | is_off, limits, self._by_domain("text", "typical"))
+        topics = {"text": features.get("topic", np.full_like(features["text"], np.nan))}
+        topic_distances = in_view(distances, "text", self.arrays, topics, self.domains)
+        # A follow-up's `text` is by now the earlier turn's, while its `topic` is its own.
+        differs = (text_distances > taught) | (follows[:, None] & ~is_off)
+        differs &= ~np.isnan(topic_distances)  # A general request has no topic.
+        return differs, np.where(differs, UNRELATED - topic_distances, np.nan)
 
     def _by_domain(self, view: str, key: str) -> np.ndarray:
         values = np.full(self.domains, np.nan)

@@ -15,16 +15,19 @@ from threadpoolctl import threadpool_limits
 
 from cfr_ray.config.plugins import ROUTERS
 from cfr_ray.errors import SettingsError
-from cfr_ray.routing.familiarity import solve_familiarity
+from cfr_ray.routing.familiarity import distances, solve_familiarity
 from cfr_ray.routing.instructions import instruction_of, selected
-from cfr_ray.routing.judgement import Judge
-from cfr_ray.routing.kind import VIEWS, Arrays, Domains, RouterKind, row_count, stacked
+from cfr_ray.routing.judgement import Judge, Judgement
+from cfr_ray.routing.kind import VIEWS, Arrays, Domains, RouterKind, in_view, row_count, stacked
 from cfr_ray.routing.linalg import algebra_for
-from cfr_ray.routing.moments import Features, Moments, PackedMoments
+from cfr_ray.routing.moments import Features, Moments, PackedMoments, present
 from cfr_ray.routing.pins import load_pins, pinned, solve_pins
 
 if TYPE_CHECKING:
     from cfr_ray.config.settings import RouterSettings
+
+_ABOUT_ITS_IMAGES = 0.6
+"""The cosine distance up to which a question with no image is taken to be meant for a domain."""
 
 MomentsReader = Callable[[], Mapping[str, Moments]]
 
@@ -49,7 +52,13 @@ class Route:
     scores: dict[str, float]
     familiarity: float
     leans: bool = False
-    """Whether it was routed by the turn that its last one leans on."""
+    """Whether its last turn is a follow-up, so that the turn before was routed."""
+    candidate: str | None = None
+    """The domain that was named or had the top score. `familiarity` and the flags are for it."""
+    other_question: bool = False
+    """Whether the question beside its image differs from those that the domain was taught."""
+    lacks_image: bool = False
+    """Whether it is meant for the domain, and has no image."""
 
     @property
     def certainty(self) -> float:
@@ -122,18 +131,31 @@ class Router:
             arrays["system.axes"] = np.stack([instructions.get(name, none) for name in names])
         return cls(names, settings, {k: np.ascontiguousarray(v) for k, v in arrays.items()})
 
-    def route(self, features: Features) -> list[Route]:
+    def route(self, features: Features, named: str | None = None) -> list[Route]:
+        """Choose each row's expert, or none for an unfamiliar row. `named` takes every row."""
         if not self.names:
-            return [Route({}, {}, 0.0) for _ in range(row_count(features))]
-        judged, leans = self._judge.conversations(features)
-        ranked = np.argsort(-judged.scores, 1, kind="stable")[:, :2]
-        columns = (each.tolist() for each in (judged.scores, ranked, judged.familiarity, leans))
-        routes = [self._choose(*row) for row in zip(*columns, strict=True)]
-        for row, at in pinned(self.arrays, features).items():
-            scores = {name: float(name == self.names[at]) for name in self.names}
-            familiarity = max(0.0, float(judged.familiarity[row, at]))
-            routes[row] = Route({self.names[at]: 1.0}, scores, familiarity)
+            return [
+                Route({named: 1.0} if named else {}, {}, 0.0) for _ in range(row_count(features))
+            ]
+        forced = None if named is None else self.names.index(named)
+        judged, leans = self._judge.conversations(features, forced)
+        has_image = present(features["image"]) if "image" in features else np.zeros_like(leans)
+        pins, routes = pinned(self.arrays, features), []
+        for row, follows in enumerate(leans.tolist()):
+            if row in pins and forced in (None, pins[row]):
+                routes.append(self._pinned(judged, row, pins[row]))
+            else:
+                routes.append(self._choose(judged, row, forced, follows, bool(has_image[row])))
         return routes
+
+    def similarity(self, domain: str, texts: np.ndarray) -> np.ndarray:
+        """The cosine of each of these embedded texts to the nearest of the domain's centres."""
+        found = in_view(distances, "text", self._judge.arrays, {"text": texts}, len(self.names))
+        return np.asarray(1 - found[:, self.names.index(domain)])
+
+    def has_images(self, domain: str) -> bool:
+        views = self.arrays.get("image.domains")
+        return views is not None and bool(views[self.names.index(domain)])
 
     def overlaps(self, features: Features) -> dict[str, float]:
         """For each domain, the share of these rows that could be typical rows of its own."""
@@ -164,27 +186,15 @@ class Router:
         return digest.hexdigest()
 
     def dump(self) -> dict[str, bytes]:
-        from cfr_ray.config.stored import to_store  # Solving and routing need no pydantic.
-
-        described = {
-            "names": self.names,
-            "settings": to_store("router", self.settings.model_dump()),
-        }
         return {
-            "router.json": json.dumps(described, indent=1).encode(),
+            "router.json": json.dumps({"names": self.names}, indent=1).encode(),
             "router.safetensors": safetensors.numpy.save(self.arrays),
         }
 
     @classmethod
-    def load(cls, files: Mapping[str, bytes]) -> Router:
-        from cfr_ray.config.settings import STORED, RouterSettings
-        from cfr_ray.config.stored import known_section
-
-        described = json.loads(files["router.json"])
-        arrays = safetensors.numpy.load(files["router.safetensors"])
-        values = known_section("router", described["settings"], set())
-        settings = RouterSettings.model_validate(values, context=STORED)
-        return cls(tuple(described["names"]), settings, arrays)
+    def load(cls, files: Mapping[str, bytes], settings: RouterSettings) -> Router:
+        names = tuple(json.loads(files["router.json"])["names"])
+        return cls(names, settings, safetensors.numpy.load(files["router.safetensors"]))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Router, (self.names, self.settings, self.arrays)  # Without the float64 copies.
@@ -197,17 +207,45 @@ class Router:
         }
         return Judge(kind_of(self.settings), arrays, len(self.names))
 
+    def _pinned(self, judged: Judgement, row: int, at: int) -> Route:
+        name, familiarity = self.names[at], max(0.0, float(judged.familiarity[row, at]))
+        scores = {each: float(each == name) for each in self.names}
+        return Route({name: 1.0}, scores, familiarity, candidate=name)
+
     def _choose(
-        self, scores: list[float], ranked: list[int], familiar: list[float], leans: bool
+        self, judged: Judgement, row: int, named: int | None, leans: bool, has_image: bool
     ) -> Route:
-        best, *others = ranked
-        shares = {self.names[best]: 1.0}
-        if close := [i for i in others if 0 < scores[i] > scores[best] - self.settings.blend]:
-            pair = np.take(scores, [best, *close])
-            parts = zip([best, *close], (pair / pair.sum()).round(2).tolist(), strict=True)
-            shares = {self.names[i]: share for i, share in parts if share}
-        named = dict(zip(self.names, scores, strict=True))
-        return Route(shares if familiar[best] >= 0 else {}, named, familiar[best], leans)
+        scores = judged.scores[row]
+        at = int(scores.argmax()) if named is None else named
+        familiarity = float(judged.familiarity[row, at])
+        shares = {self.names[at]: 1.0}
+        if named is None:
+            shares = self._blend(scores) if familiarity >= 0 or judged.selected[row, at] else {}
+        is_meant = bool(shares)
+        if not (shares or has_image):  # It may be about a domain's images, in other words.
+            text_distances = np.nan_to_num(judged.text_distances[row], nan=np.inf)
+            nearest = int(text_distances.argmin())
+            if self.has_images(self.names[nearest]) and text_distances[nearest] < _ABOUT_ITS_IMAGES:
+                at, is_meant = nearest, True
+        return Route(
+            shares,
+            dict(zip(self.names, scores.tolist(), strict=True)),
+            familiarity,
+            leans,
+            self.names[at],
+            other_question=bool(judged.other_question[row, at]),
+            lacks_image=is_meant and not has_image,
+        )
+
+    def _blend(self, scores: np.ndarray) -> dict[str, float]:
+        """The expert with the top score, and the next if it is within `router.blend`."""
+        best, *others = np.argsort(-scores, kind="stable")[:2].tolist()
+        close = [at for at in others if 0 < scores[at] > scores[best] - self.settings.blend]
+        if not close:
+            return {self.names[best]: 1.0}
+        pair = scores[[best, *close]]
+        shares = zip([best, *close], (pair / pair.sum()).round(2).tolist(), strict=True)
+        return {self.names[at]: share for at, share in shares if share}
 
 
 def _stacked(domains: Sequence[Mapping[str, Arrays]]) -> Iterator[tuple[str, np.ndarray]]:

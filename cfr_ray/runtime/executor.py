@@ -10,6 +10,7 @@ from cfr_ray.data.location import Location
 from cfr_ray.methods.base import Build, TrainingData
 from cfr_ray.runtime.loaded_model import LoadedModel
 from cfr_ray.runtime.progress import Progress
+from cfr_ray.training.schedule import Schedule
 
 Result = TypeVar("Result")
 Result_co = TypeVar("Result_co", covariant=True)
@@ -35,8 +36,10 @@ class TrainingPlan:
     """For its checkpoint and its result."""
     build: Build | None = None
     """In place of the method's own `trainable`."""
-    replayed: int = 0
-    """How many of the last rows are mixed into every step, and add no steps."""
+
+    @property
+    def steps(self) -> int:
+        return Schedule(len(self.data.rows) - self.data.anchors, self.settings.train).steps
 
     def run(self, model: LoadedModel, report: Callable[[int], None]) -> None:
         """On every worker of a process group."""
@@ -44,7 +47,7 @@ class TrainingPlan:
 
         settings, data, device = self.settings, self.data, model.device
         loop = TrainingLoop(
-            data.rows, settings.train, self.folder, device, report, data.validation, self.replayed
+            data.rows, settings.train, self.folder, device, report, data.validation, data.anchors
         )
         build = partial(self.build, model.method) if self.build else model.method.trainable
         loop.run(lambda dtype: build(settings, data, device, dtype))

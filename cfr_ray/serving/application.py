@@ -104,9 +104,10 @@ def first_release(home: Home, agent: str, reference: str, overrides: dict[str, A
     """Refuses one on which every replica would fail, such as one whose files are damaged."""
     release = open_reader(home, check_name(agent, "agent")).release(reference)
     require_whole(release)
-    release = release.with_settings(requested := RequestedSettings.of(None, overrides))
+    requested = RequestedSettings.of(None, overrides).for_command("serve")
+    release = release.with_settings(requested)
     options = release.manifest.settings.serve
-    if options.canary and requested.asked("serve.canary") and reference != "champion":
+    if options.canary and "serve.canary" in requested.overrides and reference != "champion":
         raise SettingsError("serve.canary: it shares the champion's requests, so omit --release.")
     if options.log:
         release = release.with_settings(

@@ -38,7 +38,7 @@ class Choice:
         if self.is_sent or self.first_token is None or request.error:
             return None
         self.is_sent = request.done  # Read before the text, which is final once this is true.
-        cfr = request.answer().model_dump(exclude={"answer"})
+        cfr = request.answer().model_dump(exclude={"answer", "finish_reason"})
         if made is None:
             return Update(self.index, cfr, finish_reason="stop")
         text, logprobs = made.text[self._characters :], tuple(made.logprobs[self._logprobs :])

@@ -56,6 +56,11 @@ class Follower:
         self._registry, self._reference, self._adopt = registry, reference, adopt
         self._copies = weakref.WeakValueDictionary[str, _LocalCopy]()
         self.settings = fallback.manifest.settings
+        asked = self.settings.generate.max_tokens
+        self._max_tokens = (
+            None if asked == fallback.manifest.defaults.generate.max_tokens else asked
+        )
+        """The server's own `--set generate.max_tokens`, which holds for every release."""
         self.problems: list[str] = []
         """Why the alias is not being followed. They are public, so they hold no address or name."""
         self.canary: ExpertSet | None = None
@@ -136,7 +141,8 @@ class Follower:
             raise CfrError("It has another backbone or embedder. Restart the server.")
         expert_set = release.expert_set()
         experts = {name: self._local(expert) for name, expert in expert_set.experts.items()}
-        expert_set = replace(expert_set, experts=experts)
+        max_tokens = self._max_tokens or expert_set.max_tokens
+        expert_set = replace(expert_set, experts=experts, max_tokens=max_tokens)
         return self._adopt(release, expert_set) if self._adopt else expert_set
 
     def _local(self, weights: Weights) -> Weights:

@@ -60,15 +60,8 @@ class TestSet:
             if not expert_set.needs_backbone(route):
                 continue
             mix = expert_set.mix(route)
-            if self.record.stored(row, mix, expert_set.max_tokens) is None:
+            if self.record.stored(row, mix, expert_set.limit(route)) is None:
                 self.lacking.setdefault(row, {})[answerer(mix)] = route
-
-    def give_up(self) -> None:
-        """Count the rows that lack an answer as wrong."""
-        lacking, self.lacking = self.lacking, {}
-        self._add(
-            [(row, key, StoredAnswer("", 0, False)) for row in lacking for key in lacking[row]]
-        )
 
     def receive(self, answers: Answers) -> None:
         self._add(answers)
@@ -95,8 +88,8 @@ class _AnswerRows:
         for (key, _, row, _), request in zip(self.asks, requests, strict=True):
             made = request.generation
             assert made is not None
-            cut = made.finish_reason == "length" and made.tokens == expert_set.max_tokens
-            stored = StoredAnswer(made.text.strip(), made.tokens, cut, round(made.log_chance, 4))
+            cut, chance = made.finish_reason == "length", round(made.log_chance, 4)
+            stored = StoredAnswer(made.text.strip(), made.tokens, cut, chance, made.out_of_context)
             answers.append((row, key, stored))
         return self.test, answers
 

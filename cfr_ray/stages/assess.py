@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 
+from cfr_ray.data.rows import Rows
 from cfr_ray.evaluation.record import Score
 from cfr_ray.registry.manifest import Domain, Part, Release
 from cfr_ray.registry.scoring import outcomes, scorer_of
@@ -16,7 +17,7 @@ def assess(
     context: Context,
     draft: Release,
     base: Release | None,
-    encoded: Mapping[str, EncodedRows],
+    encoded: Mapping[str, EncodedRows | Rows],
     *,
     generate: bool,
 ) -> tuple[Domain, ...]:
@@ -31,12 +32,10 @@ def assess(
         for test, stored in zip(tests[domain.name], domain.tests, strict=True):
             if stored.checksum in encoded:
                 test.rows = partial(encoded.get, stored.checksum)
-            routes[test] = expert_set.router.route(test.record.features)
+            routes[test] = expert_set.route(test.record.features)
             test.want(expert_set, routes[test])
             # Its own expert answers each row too, so that a better router needs no test file.
             test.want(expert_set, [replace(r, shares={domain.name: 1.0}) for r in routes[test]])
-            if not domain.is_trained:  # Loading the backbone would cost more than all the rest.
-                test.give_up()
     if generate:
         answer_lacking(context, draft.manifest.settings, expert_set, list(routes))
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from cfr_ray.config.settings import Settings
+from cfr_ray.data.rows import Rows
 from cfr_ray.errors import ChangedMeanwhileError
 from cfr_ray.registry.champions import move, settle
 from cfr_ray.registry.damage import find_damage
@@ -12,7 +13,6 @@ from cfr_ray.registry.manifest import Domain, Manifest, Release, Stage
 from cfr_ray.registry.review import Verdict, describe, review
 from cfr_ray.registry.store import CHALLENGER, CHAMPION, PURGE_REASON, Registry
 from cfr_ray.registry.tracking import log_run
-from cfr_ray.routing.pins import pin_count
 from cfr_ray.runtime.executor import Context
 from cfr_ray.stages.assess import assess
 from cfr_ray.stages.encoded_rows import EncodedRows
@@ -35,13 +35,18 @@ class Change:
     """Load the backbone for test rows that need a new answer."""
     aliases: tuple[str, ...] | None = None
     """Move these, whatever the review says."""
-    encoded_tests: Mapping[str, EncodedRows] = field(default_factory=dict)
+    encoded_tests: Mapping[str, EncodedRows | Rows] = field(default_factory=dict)
     training: TrainingResult | None = None
     skipped_rows: Mapping[str, int] = field(default_factory=dict)
     finish: Callable[[Context, Release], Manifest] | None = None
     """Adds to the assessed draft, before its review."""
     earlier: Sequence[Stage] | None = None
     """In place of the stages of `base`."""
+
+    def having(self, domain: Domain) -> "Change":
+        """The same change with this domain added, or put in the place of its namesake."""
+        domains = {each.name: each for each in (*self.domains, domain)}
+        return replace(self, domains=tuple(domains.values()))
 
 
 def commit(context: Context, registry: Registry, change: Change) -> tuple[Release, Verdict]:
@@ -50,11 +55,6 @@ def commit(context: Context, registry: Registry, change: Change) -> tuple[Releas
     aliases = registry.aliases()
     if not change.aliases and aliases.get(CHALLENGER) != (change.base and change.base.number):
         raise _changed()
-    if change.base and (unknown := change.base.manifest.unknown_settings):
-        context.progress.note(
-            f"Warning: release {change.base.number} is from a newer cfr-ray. The next one leaves "
-            f"out its settings {', '.join(unknown)}."
-        )
     draft = _assessed(context, registry, change)
     if change.finish:
         draft = replace(draft, manifest=change.finish(context, draft))
@@ -63,7 +63,7 @@ def commit(context: Context, registry: Registry, change: Change) -> tuple[Releas
     if change.aliases:
         verdict = Verdict(CHAMPION in change.aliases, PURGE_REASON)
     elif damage := find_damage(draft):
-        verdict = Verdict(False, " ".join(damage).removesuffix("."))
+        verdict = Verdict(False, " ".join(damage).removesuffix("."), failed=True)
     run_id = log_run(registry, manifest, change.training, change.skipped_rows)
     # The agent's lock does not stop a rollback from another machine, or MLflow's own pages. And
     # an alias has no compare-and-swap, so look again as late as can be.
@@ -81,8 +81,8 @@ def _changed() -> ChangedMeanwhileError:
     return ChangedMeanwhileError("The agent was changed from elsewhere meanwhile. Run this again.")
 
 
-def _assessed(context: Context, registry: Registry, change: Change) -> Release:
-    """The release, but for its number."""
+def solved(context: Context, registry: Registry, change: Change) -> Release:
+    """A draft of the release, with its router solved. It has no number and no new scores."""
     artifacts = registry.artifacts
     with context.progress.stage("Solving the router"):
         moments = {
@@ -98,9 +98,13 @@ def _assessed(context: Context, registry: Registry, change: Change) -> Release:
         router=artifacts.write(router.dump()),
         router_sha256=router.sha256,
         shared=change.shared,
-        pins=pin_count(router.arrays),
     )
-    draft = Release(0, manifest, artifacts)
+    return Release(0, manifest, artifacts)
+
+
+def _assessed(context: Context, registry: Registry, change: Change) -> Release:
+    """The draft with each domain's scores, and a new row of the metric matrix."""
+    draft = solved(context, registry, change)
     domains = assess(context, draft, change.base, change.encoded_tests, generate=change.generate)
     accuracy = {domain.name: domain.score.accuracy if domain.score else None for domain in domains}
     before = change.base.stages if change.base else ()
@@ -112,4 +116,5 @@ def _assessed(context: Context, registry: Registry, change: Change) -> Release:
         if stage.learned in accuracy
     ]
     stages = (*earlier, Stage(release=None, learned=change.learned, accuracy=accuracy))
-    return Release(0, manifest.model_copy(update={"domains": domains, "stages": stages}), artifacts)
+    manifest = draft.manifest.model_copy(update={"domains": domains, "stages": stages})
+    return replace(draft, manifest=manifest)

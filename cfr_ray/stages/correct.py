@@ -7,29 +7,29 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from cfr_ray.data.weights import Files, Weights
-from cfr_ray.heads.answering import Answering
 from cfr_ray.heads.correcting import with_corrections
-from cfr_ray.heads.head import HeadMoments
+from cfr_ray.heads.head import Head, HeadMoments
 from cfr_ray.routing.kind import VIEWS
-from cfr_ray.routing.moments import Groups, Moments, dump_moments, load_moments, present
+from cfr_ray.routing.moments import Features, Groups, Moments, dump_moments, load_moments, present
 from cfr_ray.routing.pins import dump_pins, load_pins, new_pins
 from cfr_ray.routing.router import Router
-from cfr_ray.stages.encoded_split import EncodedSplit
-from cfr_ray.stages.heads import SolvedHead
 from cfr_ray.stages.reduce import OF_ONE_ROW
 
 
 def corrected_moments(
-    earlier: Weights, split: EncodedSplit, router: Router, name: str, embedded: Collection[str]
+    earlier: Weights, features: Features, router: Router, name: str, embedded: Collection[str]
 ) -> Files:
-    """A row that the router sends elsewhere is pinned, and becomes a centre for rows like it.
+    """Add the rows to a domain's moments, and make sure that the router sends them there.
 
+    A row that it sends elsewhere or doubts is pinned, and becomes a centre for rows like it.
     The quantiles stay, since corrections are no sample of the domain's rows.
     """
-    files, features = earlier.read(), split.features()
+    files = earlier.read()
     routes, moments = router.route(features), load_moments(files)
-    strays = np.array([[*route.shares] != [name] for route in routes])
-    # Its last turn, such as "and in euros?", says nothing of the domain.
+    strays = np.array(
+        [[*r.shares] != [name] or r.other_question or r.familiarity < 0 for r in routes]
+    )
+    # A follow-up, such as "and in euros?", says nothing of the domain, so it is no centre.
     leans = np.array([route.leans for route in routes])
     with threadpool_limits(1):
         for view in features.keys() - OF_ONE_ROW:
@@ -46,21 +46,11 @@ def corrected_moments(
 
 
 def corrected_head(
-    earlier: Weights,
-    split: EncodedSplit,
-    answers: Sequence[str],
-    labels: np.ndarray,
-    before: Answering,
-) -> SolvedHead:
-    """It keeps its calibration, which so few and so chosen rows cannot better."""
-    old, features = HeadMoments.load(earlier.read()), split.features()
+    earlier: Weights, features: Features, answers: Sequence[str], labels: np.ndarray
+) -> tuple[Head, Files]:
+    """Return the head that has these rows right, and its moments."""
+    old = HeadMoments.load(earlier.read())
     assert old is not None
     with threadpool_limits(1):
         moments = with_corrections(old, features, answers, labels)
-        head = moments.solve()
-    calibration = None
-    if before.head:
-        with_images = "image" in features and bool(present(features["image"]).all())
-        head = replace(head, needs_images=before.head.needs_images and with_images)
-        calibration = before.calibration
-    return SolvedHead(Answering(head, calibration=calibration), moments.dump(), np.empty(0))
+        return moments.solve(), moments.dump()

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
@@ -16,7 +16,6 @@ from cfr_ray.evaluation.scorers import Scorer, row_kind
 from cfr_ray.heads.answering import Answering
 from cfr_ray.heads.calibration import Calibration
 from cfr_ray.heads.head import HeadMoments
-from cfr_ray.routing.moments import present
 from cfr_ray.runtime.executor import Executor, Pending
 from cfr_ray.stages.encoded_split import EncodedSplit, read_features
 from cfr_ray.stages.reduce import SHARDS_PER_PARTIAL, chunks, sum_to_a_few
@@ -98,6 +97,5 @@ def _solve(
             ]
             leads += lead.tolist()
         calibration = Calibration.fit(np.array(leads), np.array(marks))
-        needs_images = "image" in features and bool(present(features["image"]).all())
-        head = replace(moments.solve(), needs_images=needs_images)
+        head = moments.solve()
     return SolvedHead(Answering(head, calibration=calibration), moments.dump(), np.array(marks))

@@ -36,7 +36,7 @@ from cfr_ray.stages.encoded_split import EncodedSplit, read_features
 
 SHARDS_PER_PARTIAL = 64  # A partial is 128 MiB a view at width 4096, so each covers many rows.
 FAN_IN = 4
-OF_ONE_ROW = ("earlier", "turn", "detail")
+OF_ONE_ROW = ("earlier", "topic", "turn", "detail")
 """Views that get no moments."""
 
 

@@ -1,10 +1,8 @@
 """Counting what some corrections fixed, and what they broke."""
 
 from collections.abc import Iterator
-from itertools import compress
 
-from cfr_ray.data.rows import Rows
-from cfr_ray.evaluation.record import Outcome
+from cfr_ray.evaluation.record import Outcome, RowName
 from cfr_ray.evaluation.scorers import Scorer
 from cfr_ray.registry.manifest import Release
 from cfr_ray.registry.scoring import outcomes, scored_tests
@@ -15,22 +13,28 @@ from cfr_ray.stages.answer import TestSet, answer_lacking
 _NAMED = 5
 
 
-def tally(
-    context: Context, base: Release, draft: Release, name: str, given: TestSet, rows: Rows
-) -> tuple[Corrections, list[str]]:
-    """`given` are the corrections, which are asked as a user would. Return any warnings too."""
+def unfixed(
+    context: Context, draft: Release, name: str, given: TestSet
+) -> list[tuple[RowName, Outcome]]:
+    """Ask some corrections as a user would, and return those that get another answer."""
     expert_set, settings = draft.expert_set(), draft.manifest.settings
-    routes = expert_set.router.route(given.record.features)
+    routes = expert_set.route(given.record.features)
     given.want(expert_set, routes)
     answer_lacking(context, settings, expert_set, [given])
     scorer = Scorer(settings.data.scorer, settings.data.tolerance)
-    found = outcomes(given.record, expert_set, routes)
-    wrong = [each.expert != name or each.mark(scorer) < 1 for each in found]
-    warnings = []
-    if left := [*compress(zip(rows, found, strict=True), wrong)]:
+    found = zip(given.record.names, outcomes(given.record, expert_set, routes), strict=True)
+    return [(row, each) for row, each in found if each.expert != name or each.mark(scorer) < 1]
+
+
+def tally(
+    context: Context, base: Release, draft: Release, name: str, given: TestSet
+) -> tuple[Corrections, list[str]]:
+    """Count what the corrections in `given` fixed and broke. Also return warnings."""
+    warnings, count = [], len(given.record.names)
+    if left := unfixed(context, draft, name, given):
         named = (f"{row.place} gets {(each.answer or '')[:80]!r}" for row, each in left[:_NAMED])
         warnings.append(
-            f"{name}: {len(left)} of {len(found)} corrections are not fixed: {'; '.join(named)}"
+            f"{name}: {len(left)} of {count} corrections are not fixed: {'; '.join(named)}"
             f"{'; …' * (len(left) > _NAMED)}. Check that no two rows give one question different "
             "answers, or add rows like these."
         )
@@ -40,8 +44,8 @@ def tally(
         warnings.append(
             f"{name}: `broken` leaves out {unasked:,} test rows whose file has gone or changed."
         )
-    counts = {"given": len(found), "fixed": len(found) - len(left)}
-    return Corrections(**counts, broken=sum(asked) if asked else None), warnings
+    broken = sum(asked) if asked else None
+    return Corrections(given=count, fixed=count - len(left), broken=broken), warnings
 
 
 def _changes(base: Release, draft: Release) -> Iterator[tuple[bool, bool, bool]]:

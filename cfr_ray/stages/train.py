@@ -8,7 +8,6 @@ from cfr_ray.runtime import cache
 from cfr_ray.runtime.executor import Context, TrainingPlan
 from cfr_ray.training.micro_batch import STARTS_AGAIN, halved_to
 from cfr_ray.training.result import TrainingResult, is_finished, load_result
-from cfr_ray.training.schedule import Schedule
 
 
 def train_experts(
@@ -21,7 +20,7 @@ def train_experts(
     left = [plan for plan in plans if not is_finished(plan.folder)]
     errors: dict[Location, Exception | None] = {}
     if left:
-        steps = sum(Schedule(len(plan.data.rows), plan.settings.train).steps for plan in left)
+        steps = sum(plan.steps for plan in left)
         with context.progress.stage(f"{title}: training", steps) as advance:
             again = left
             while again:

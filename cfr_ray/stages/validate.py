@@ -49,7 +49,11 @@ def validate(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return each row's mark, and the evidence that the expert had for its answer."""
     alone = ExpertSet(
-        0, Router((), settings.router, {}), {"new": expert}, settings.generate.max_tokens
+        0,
+        Router((), settings.router, {}),
+        {"new": expert},
+        settings.generate.max_tokens,
+        longest_answers={"new": int(rows.index["targets"].max())},
     )
     file = cache.save(context.scratch / os.urandom(8).hex(), alone)
     parts = chunks(range(len(rows)), _ROWS_PER_UNIT)

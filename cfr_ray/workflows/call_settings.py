@@ -18,7 +18,6 @@ class CallSettings:
         self, start: Release | None, requested: RequestedSettings, has_gpu: Callable[[], bool]
     ) -> None:
         self.start, self.requested = start, requested
-        self.warnings: list[str] = []
         if start:
             self._first_defaults = start.manifest.defaults
             self.requested = _with_branches_resolved(requested, self._first_defaults)
@@ -64,8 +63,7 @@ def _with_folders_pinned(stored: Settings) -> Settings:
             digest = source.digest(source.copy or Path(source.model))
             changed = getattr(pinned, section).model_copy(update={field: digest})
             pinned = pinned.model_copy(update={section: changed})
-    # A running server follows only the releases whose `models` are its own.
-    return pinned if pinned.models == stored.models else stored
+    return pinned
 
 
 def _with_branches_resolved(requested: RequestedSettings, agent: Settings) -> RequestedSettings:

@@ -11,18 +11,13 @@ from cfr_ray.config.settings import Settings
 from cfr_ray.heads.answering import Answering
 from cfr_ray.heads.head import HeadMoments
 from cfr_ray.registry.artifacts import Artifacts
-from cfr_ray.registry.manifest import Domain, Part, Release, StoredTest, StoredTraining
+from cfr_ray.registry.manifest import Domain, Part, Release, StoredTest
 from cfr_ray.registry.scoring import read_record
 from cfr_ray.routing.moments import PackedMoments, dump_moments, load_moments
 from cfr_ray.routing.router import kind_of
+from cfr_ray.stages.store import History, NewExpert, store_domain
 
-_CARRIED = "carried-"
-"""Starts the fingerprints, so that `learn --replace` does not take the rows for learned."""
 _BACKBONE_VIEW = "prompt"
-
-
-def is_carried(training: StoredTraining) -> bool:
-    return training.fingerprint.startswith(_CARRIED)
 
 
 @dataclass(frozen=True)
@@ -66,26 +61,17 @@ class CarriedHead:
             sums = HeadMoments.load(files)
             assert sums is not None
             with threadpool_limits(1):
-                head = sums.solve()
-            always_images = "image" in moments and moments["image"].count == old.rows
-            answering = Answering(replace(head, needs_images=always_images))
-        digest = artifacts.write(answering.dump())
-        marked = (
-            each.model_copy(update={"fingerprint": _CARRIED + each.fingerprint})
-            for each in old.trainings
-        )
-        return Domain(
-            name=old.name,
-            rows=old.rows,
-            trainings=tuple(marked),
-            expert=digest,
-            moments=artifacts.write(files | dump_moments(moments)),
+                answering = Answering(sums.solve())
+        expert = NewExpert(None, answering, files | dump_moments(moments))
+        carried = {"carried": True, "corrections": None}
+        history = replace(
+            History.of(old),
+            trainings=tuple(each.model_copy(update=carried) for each in old.trainings),
             tests=tuple(filter(None, (self._test(test, artifacts) for test in old.tests))),
-            description=old.description,
-            answering=digest,
-            by_head=True,
+            longest_answer=0,
             parts=dict.fromkeys(old.parts, Part(tests=())),
         )
+        return store_domain(artifacts, old.name, expert, history, classifies=False)
 
     def _test(self, stored: StoredTest, artifacts: Artifacts) -> StoredTest | None:
         """None if its rows have images whose features the new agent would compute otherwise."""

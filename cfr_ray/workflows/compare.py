@@ -7,12 +7,12 @@ from functools import partial
 
 from cfr_ray.baselines.prompted import MAX_EXPERTS
 from cfr_ray.baselines.table import chosen_methods, suite_for
-from cfr_ray.config.requested import RequestedSettings
+from cfr_ray.config.requested import RequestedSettings, with_values
 from cfr_ray.config.settings import Settings
-from cfr_ray.config.stored import expert_recipe
 from cfr_ray.data.sources import DomainFiles
 from cfr_ray.errors import InputError
 from cfr_ray.evaluation.scorers import Scorer
+from cfr_ray.inference.expert_set import token_limit
 from cfr_ray.registry.comparisons import comparisons, log_comparison
 from cfr_ray.registry.scoring import scorer_of
 from cfr_ray.registry.store import Registry
@@ -27,7 +27,8 @@ from cfr_ray.workflows.call_settings import CallSettings
 from cfr_ray.workflows.compare_method import MethodRunner
 from cfr_ray.workflows.experiment import own_folder
 from cfr_ray.workflows.experiment_data import ExperimentData
-from cfr_ray.workflows.preflight import CheckedDomain, LearnFlags, check_domains
+from cfr_ray.workflows.learn.checks import CheckedDomain, check_domains
+from cfr_ray.workflows.learn.flags import LearnFlags
 
 
 def compare(
@@ -52,9 +53,10 @@ def compare(
     with store.scratch() as scratch:
         context = Context(executor, scratch, progress)
         domains = _checked(context, located, call, flags)
+        settings = _with_room_for_answers(settings, domains)
         descriptions, scorers = _as_learned(domains, call)
-        rows = [(d.name, d.fingerprint, d.test.checksum) for d in domains], len(grid) > 1
-        recipe = settings.models, expert_recipe(settings), settings.router, settings.reject_rates
+        rows = [(d.name, d.digest, d.test.checksum) for d in domains], len(grid) > 1
+        recipe = settings.models, settings.of_domain.recipe, settings.router, settings.reject_rates
         trained = _key(rows, recipe, descriptions, settings.generate.max_tokens, replay_rows)
         key, folder = _key(trained, grid, scorers), store.comparison(trained)
 
@@ -115,6 +117,13 @@ def _checked(
     for domain in domains:
         require_view(call.common.router, domain.name, domain.views)
     return domains
+
+
+def _with_room_for_answers(settings: Settings, domains: Sequence[CheckedDomain]) -> Settings:
+    """Give every method the same `generate.max_tokens`. No answer has more tokens than bytes."""
+    longest = max(len(row.answers[0].encode()) for each in domains for row in each.train) + 1
+    limit = settings.generate.max_tokens or max(token_limit(1), longest)
+    return with_values(settings, {"generate.max_tokens": limit})
 
 
 def _as_learned(

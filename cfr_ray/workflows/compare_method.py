@@ -100,7 +100,10 @@ class MethodRunner:
         )
         scored = {name: self.data.scored(name, split) for name in names}
         chosen = [
-            {name: baseline.choose(stage, scored[name].held_out) for name in names[: stage + 1]}
+            {
+                name: [*map(expert_set.checked, baseline.choose(stage, scored[name].held_out))]
+                for name in names[: stage + 1]
+            }
             for stage in stages
         ]
         for name, routes in (pair for stage in chosen for pair in stage.items()):

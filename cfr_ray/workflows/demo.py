@@ -7,16 +7,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from cfr_ray.errors import NotFoundError
 from cfr_ray.evaluation.scorers import exact_match
 from cfr_ray.registry.home import Home
-from cfr_ray.results import Answer, Demo, DemoDomain, Released, Status
+from cfr_ray.results import Answer, Demo, DemoDomain, Released
 from cfr_ray.workflows.demo_data import unrelated_photo, write_demo_data
 
 _SETTINGS = {
     "backbone.image_size": 128,
     "router.image_embedder_size": 112,
-    "router.fallback": "That is nothing that I was taught.",
     "domains.parcels.expert.kind": "head",
     "domains.digits.expert.kind": "head",
     "train.learning_rate": 5e-4,
@@ -37,20 +35,9 @@ class Agent(Protocol):
     @property
     def learn(self) -> Callable[..., Released]: ...
     @property
-    def status(self) -> Callable[..., Status]: ...
-    @property
     def predict(self) -> Callable[..., Any]: ...
     @property
     def ask(self) -> Callable[..., Answer]: ...
-
-
-def has_another_demo(agent: Agent) -> bool:
-    """Whether it holds the two-domain demo, whose settings and files must stay as they are."""
-    try:
-        domains = agent.status(release="challenger").domains
-    except NotFoundError:
-        return False
-    return any(domain.name == "parcels" and domain.via == "lora" for domain in domains)
 
 
 def run_demo(agent: Agent, data: Path) -> Demo:

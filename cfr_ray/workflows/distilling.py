@@ -23,8 +23,8 @@ from cfr_ray.stages.encoded_rows import JoinedRows
 from cfr_ray.stages.read import reader
 from cfr_ray.stages.train import train_experts
 from cfr_ray.training.result import TrainingResult
-from cfr_ray.workflows.preflight import fingerprint_of
-from cfr_ray.workflows.training_plan import resumable
+from cfr_ray.workflows.learn.checks import digest_of
+from cfr_ray.workflows.learn.training import resumable
 
 
 @dataclass
@@ -88,7 +88,7 @@ class Distilling:
             previous=expert_set if self.settings.spec.sequential else None,
             validation=validation or None,
         )
-        same = fingerprint_of("merge", {given: rows.checksum for given, rows in self.rows.items()})
-        plan = resumable(self.settings, data, checkpoints / same[:16])
+        same = digest_of("merge", {given: rows.checksum for given, rows in self.rows.items()})
+        plan = resumable(self.settings, data, checkpoints / same)
         (result,) = train_experts(self.context, name, [plan])
         return result, sum(map(len, self.rows.values())) - taught

@@ -35,7 +35,8 @@ def evaluate_files(
     progress: Progress,
     row_file: RowFile | None = None,
 ) -> Evaluation:
-    settings = release.with_settings(requested).manifest.settings
+    release = release.with_settings(requested)
+    settings = release.manifest.settings
     requested.refuse_other_domains(located)
     if row_file:
         splits_read = (split for each in located.values() for split in (each.train, *each.held_out))
@@ -72,7 +73,7 @@ def evaluate_files(
         for name, split in zip(rows, splits, strict=True):
             record = Record.of(split.features(), rows[name])
             tests[name] = TestSet(record, partial(copy, split.rows if backbone else rows[name]))
-            routes[name] = expert_set.router.route(tests[name].record.features)
+            routes[name] = expert_set.route(tests[name].record.features)
             tests[name].want(expert_set, routes[name])
         answer_lacking(context, settings, expert_set, list(tests.values()))
         answered = {n: outcomes(test.record, expert_set, routes[n]) for n, test in tests.items()}

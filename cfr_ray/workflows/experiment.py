@@ -41,8 +41,9 @@ from cfr_ray.training.result import TrainingResult, is_finished, load_result
 from cfr_ray.training.schedule import Schedule
 from cfr_ray.workflows.experiment_answers import ask
 from cfr_ray.workflows.experiment_data import ExperimentData
-from cfr_ray.workflows.new_expert import ExpertPlan
-from cfr_ray.workflows.preflight import LearnFlags
+from cfr_ray.workflows.learn.choice import begin_head, choose
+from cfr_ray.workflows.learn.flags import LearnFlags
+from cfr_ray.workflows.learn.plan import ExpertPlan, plan_expert
 
 
 def own_folder(data: ExperimentData, method: str) -> Location:
@@ -79,7 +80,7 @@ class CachedExperiment(Experiment):
         return self.train(Training(domain, [domain], shared=True))
 
     def released_expert(self, domain: str) -> ReleasedExpert:
-        plan = ExpertPlan.of(self.data.domains[domain], None, LearnFlags())
+        plan = plan_expert(self.data.domains[domain], None, LearnFlags())
         lora = self.own_expert(domain) if plan.trains else None
         if self.data.release and (known := self._known(domain)):
             answering, size = self.data.release.answering(known), 0  # Its moments have the head's.
@@ -133,10 +134,10 @@ class CachedExperiment(Experiment):
         """As `learn` decides it, and the bytes of the head's moments."""
         context, name = self.data.context, plan.domain.name
         split, folder = self.data.training_split(name), self._folder(name, shared=True)
-        head = plan.solve_head(context.executor, split)
-        trained = (load_result(folder), folder) if plan.trains else None
-        expert = plan.choose(context, split, head.result() if head else None, trained)
-        return expert.answering, size_of(expert.head_moments)
+        pending = begin_head(context.executor, plan, split)
+        head = pending.result() if pending else None
+        choice = choose(context, plan, split, head, folder if plan.trains else None)
+        return choice.answering, size_of(head.moments if head else {})
 
     def _plan(self, training: Training, folder: Location) -> TrainingPlan:
         data, first = self.data, training.domains[0]
@@ -153,6 +154,7 @@ class CachedExperiment(Experiment):
             any(data.domains[part.domain].train.has_images for part in parts),
             training.start.weights if training.start else None,
             validation=JoinedRows(tuple(held)) if held else None,
+            anchors=len(old),
         )
         if parts == [Part(first)]:
             given = replace(
@@ -162,7 +164,7 @@ class CachedExperiment(Experiment):
                 features=partial(read_features, data.training_split(first).sample()[0]),
                 previous=training.previous,
             )
-        return TrainingPlan(settings, given, folder, training.build, len(old))
+        return TrainingPlan(settings, given, folder, training.build)
 
     def _settings_of(self, training: Training, rows: int) -> Settings:
         domains = [self.data.domains[name] for name in training.domains]

@@ -24,7 +24,8 @@ from cfr_ray.stages.encode import Split, encode
 from cfr_ray.stages.encoded_rows import EncodedRows
 from cfr_ray.stages.encoded_split import EncodedSplit
 from cfr_ray.stages.reduce import chunks, reduce_moments
-from cfr_ray.workflows.preflight import CheckedDomain
+from cfr_ray.workflows.learn.checks import CheckedDomain
+from cfr_ray.workflows.learn.flags import LearnFlags
 
 TRAIN, VALIDATION, TEST = "train", "validation", "test"
 _VALIDATION_SHARE, _MOST_VALIDATION_ROWS = 0.2, 1000
@@ -77,8 +78,10 @@ class ExperimentData:
 
     def known(self, name: str) -> Domain | None:
         known = self.release.manifest.domain(name) if self.release else None
-        prints = [training.fingerprint for training in known.trainings] if known else []
-        return known if prints == [self.domains[name].fingerprint] else None
+        rows = self.domains[name]
+        return (
+            known if known and rows.is_all_of(known) and rows.is_in(known, LearnFlags()) else None
+        )
 
     def training_rows(self, name: str) -> Rows:
         domain = self.domains[name]
@@ -184,5 +187,4 @@ def _with_validation_rows(domain: CheckedDomain) -> tuple[CheckedDomain, Rows]:
             f"{domain.name}: too few distinct rows to hold some out for choosing a learning rate. "
             "Add rows, or give --learning-rates one rate."
         )
-    # With no fingerprint, an expert that was released from all of the rows is not taken for it.
-    return replace(domain, train=rest, fingerprint=""), held
+    return replace(domain, train=rest), held

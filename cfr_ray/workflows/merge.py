@@ -45,7 +45,6 @@ def merge(
 ) -> tuple[Release, Verdict, Merging, list[str]]:
     """The last are the warnings."""
     requested, name = request.settings, check_name(request.into, "domain")
-    requested.allow_only("train.", "data.", "review.", "lear.")
     requested.refuse_other_domains([name])
     with changing(registry, executor.stop_workers):
         if finished := _finish_interrupted(registry, request):

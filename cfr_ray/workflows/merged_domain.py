@@ -16,12 +16,12 @@ from cfr_ray.heads.answer_set import key_of
 from cfr_ray.heads.answering import Answering
 from cfr_ray.heads.calibration import Calibration
 from cfr_ray.heads.head import HeadMoments
-from cfr_ray.models.peft_files import has_projector_lora
 from cfr_ray.registry.manifest import Domain, Part, Release, Stage, StoredTest
 from cfr_ray.registry.scoring import scorer_of
 from cfr_ray.routing.merging import merged_moments
 from cfr_ray.routing.moments import dump_moments, load_moments
 from cfr_ray.routing.pins import dump_pins, load_pins
+from cfr_ray.stages.store import History, NewExpert, store_domain
 
 
 @dataclass(frozen=True)
@@ -70,22 +70,23 @@ class MergedDomain:
 
     def store(self, weights: Files | None) -> Domain:
         """`weights` are its trained expert, if it has one."""
-        write, members, answering = self.base.artifacts.write, self.members, self._answering()
         moments = dump_moments(merged_moments([*map(load_moments, self._files)]))
         moments |= dump_pins([*map(load_pins, self._files)])
-        descriptions = "; ".join(member.description for member in members if member.description)
-        return Domain(
-            name=self.name,
-            rows=sum(member.rows for member in members),
-            trainings=tuple(training for member in members for training in member.trainings),
-            expert=write(weights or answering.dump()),
-            moments=write(moments | (self._head.dump() if self._head else {})),
-            tests=tuple({t.checksum: self._rescored(t) for m in members for t in m.tests}.values()),
+        moments |= self._head.dump() if self._head else {}
+        joint = reduce(add, map(History.of, self.members))
+        descriptions = "; ".join(each.description for each in self.members if each.description)
+        history = replace(
+            joint,
+            tests=tuple(map(self._rescored, joint.tests)),
             description=descriptions[:1000] or None,
-            answering=write(answering.dump()) if answering else None,
-            by_head=self.by_head or self.base.manifest.settings.spec.classifies,
-            projector_lora=has_projector_lora(weights or {}),
-            parts=self._parts(),
+            parts=joint.parts | {each.name: _as_part(each) for each in self.members},
+        )
+        expert, spec = (
+            NewExpert(weights, self._answering(), moments),
+            self.base.manifest.settings.spec,
+        )
+        return store_domain(
+            self.base.artifacts, self.name, expert, history, classifies=spec.classifies
         )
 
     def stages(self) -> list[Stage]:
@@ -132,9 +133,8 @@ class MergedDomain:
         fitted = [each.calibration for each in alike if each.calibration]
         calibration, head = Calibration(*np.mean(fitted, 0).tolist()) if fitted else None, None
         if self.by_head and self._head:
-            needs_images = all(each.head and each.head.needs_images for each in self._answerings)
             with threadpool_limits(1):
-                head = replace(self._head.solve(), needs_images=needs_images)
+                head = self._head.solve()
         return Answering(head, self._choices, calibration)
 
     def _rescored(self, test: StoredTest) -> StoredTest:
@@ -142,8 +142,6 @@ class MergedDomain:
             update={"data": DataSettings(**test.data.model_dump() | self.scoring)}
         )
 
-    def _parts(self) -> dict[str, Part]:
-        parts = {name: part for member in self.members for name, part in member.parts.items()}
-        return parts | {
-            m.name: Part(tests=tuple(t.checksum for t in m.tests)) for m in self.members
-        }
+
+def _as_part(member: Domain) -> Part:
+    return Part(tests=tuple(test.checksum for test in member.tests))

@@ -127,11 +127,12 @@ def _route(
 ) -> dict[Order, Routes]:
     domains, settings = release.manifest.domains, release.manifest.settings.router
     moments = {d.name: partial(copy, PackedMoments(release.moments(d).read())) for d in domains}
-    rates = release.manifest.settings.reject_rates
+    rates, expert_set = release.manifest.settings.reject_rates, release.expert_set()
     memo: dict[object, object] = {}
     distinct: dict[object, Route] = {}  # Scores are dropped: there may be millions of routes.
 
     def bare(route: Route) -> Route:
+        route = expert_set.checked(route)
         kept = Route(route.shares, {str(route.nearest): 1.0}, 0.0, route.leans)
         return distinct.setdefault((route.nearest, route.leans, *route.shares.items()), kept)
 

@@ -49,13 +49,16 @@ class _PredictShard:
     expert: str
     route_only: bool
     sampling: Sampling
+    force: bool
     scorers: Mapping[str | None, Scorer]
     """By the expert that answers."""
 
     def __call__(self, model: LoadedModel, samples: list[Sample]) -> list[dict[str, Any]]:
         expert_set = cache.load(self.expert_set)
         requests = [
-            Request(sample, expert_set, self.expert, self.sampling, self.route_only)
+            Request(
+                sample, expert_set, self.expert, self.sampling, self.route_only, force=self.force
+            )
             for sample in samples
         ]
         model.engine.run(requests)
@@ -80,6 +83,7 @@ class Predictor:
     progress: Progress
     sampling: Sampling = Sampling()
     requested: RequestedSettings | None = None
+    force: bool = False
     warnings: list[str] = field(default_factory=list)
 
     def write(
@@ -119,7 +123,9 @@ class Predictor:
                 context = Context(executor, scratch, self.progress)
                 rows = self._read(context, files)
                 stored = cache.save(scratch / "experts", expert_set)
-                answer = _PredictShard(stored, expert, route_only, self.sampling, self._scorers())
+                answer = _PredictShard(
+                    stored, expert, route_only, self.sampling, self.force, self._scorers()
+                )
                 offsets = _spool_answers(context, settings, rows, answer, lines)
             warned = 0
             for offset in offsets:

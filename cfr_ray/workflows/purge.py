@@ -19,14 +19,6 @@ from cfr_ray.workflows.purge_traces import derived_experts, in_related_agents, w
 from cfr_ray.workflows.revise import apply, without
 
 
-def purge(
-    registry: Registry, name: str, executor: Executor, progress: Progress
-) -> tuple[Release, Purge]:
-    """Delete a domain, and also return the release that the next change builds on."""
-    report = delete_domain(registry, name, executor, progress)
-    return registry.release(CHALLENGER), report
-
-
 def delete_domain(registry: Registry, name: str, executor: Executor, progress: Progress) -> Purge:
     """Delete a domain, and list what stays. The agent need not have a release.
 

@@ -9,9 +9,8 @@ from cfr_ray.registry.history import live_releases
 from cfr_ray.registry.manifest import Domain, Release
 from cfr_ray.registry.origin import related_agents
 from cfr_ray.registry.store import Registry
-from cfr_ray.registry.tracking import DOMAIN_TAG, release_runs, training_runs
+from cfr_ray.registry.tracking import DOMAIN_TAG, release_runs
 from cfr_ray.runtime.cache import caches_of
-from cfr_ray.workflows.past_trainings import past_trainings
 
 
 def was_attempted(registry: Registry, name: str, releases: Sequence[Release]) -> bool:
@@ -62,7 +61,7 @@ def derived_experts(registry: Registry, name: str, held_in: Collection[int]) -> 
     """
     if not held_in:
         return []
-    runs, derived, seen = release_runs(registry), set(), set()
+    derived, seen = set(), set()
     for release in reversed(live_releases(registry)):
         if release.number in held_in:
             continue
@@ -71,10 +70,10 @@ def derived_experts(registry: Registry, name: str, held_in: Collection[int]) -> 
             if not domain.is_trained or domain.name not in later or domain.expert in seen:
                 continue
             seen.add(domain.expert)
-            starts = [run.data.params.get("train.start") for run in training_runs(runs, domain)]
-            if len(starts) < len(domain.trainings):  # An earlier gc deleted some of its runs.
-                past = past_trainings(registry, release)[domain.name]
-                starts += ["nearest" if each.lost else each.settings.train.start for each in past]
+            starts = [
+                "nearest" if each.settings_lost else each.settings.train.start
+                for each in domain.trainings
+            ]
             if release.manifest.settings.spec.sequential or "nearest" in starts:
                 derived.add(domain.name)
     if not derived:

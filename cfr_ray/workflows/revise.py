@@ -49,7 +49,6 @@ def forget(
 def reroute(
     registry: Registry, requested: RequestedSettings, executor: Executor, progress: Progress
 ) -> tuple[Release, Verdict]:
-    requested.allow_only("router.", "review.")
     with changing(registry, executor.stop_workers):
         base = registry.release(CHALLENGER)
         manifest = base.manifest

@@ -18,7 +18,6 @@ def evaluate_stored(
     progress: Progress,
 ) -> Evaluation:
     domains = release.manifest.domains
-    requested.allow_only("data.scorer", "data.tolerance")
     requested.refuse_other_domains([domain.name for domain in domains])
     scored = rescored(reader, release, requested) if requested.overrides else release
     if row_file is None:

@@ -9,7 +9,7 @@ from cfr_ray.errors import DataError, InputError, NotFoundError
 from cfr_ray.registry.champions import finish_interrupted
 from cfr_ray.registry.manifest import Release
 from cfr_ray.registry.origin import origin_of, set_origin
-from cfr_ray.registry.review import Verdict
+from cfr_ray.registry.review import Verdict, standing_verdict
 from cfr_ray.registry.store import CHALLENGER, CHAMPION, Registry
 from cfr_ray.results import Upgraded
 from cfr_ray.runtime.cache import Cache
@@ -18,10 +18,8 @@ from cfr_ray.runtime.locks import changing, exclusive
 from cfr_ray.runtime.progress import Progress
 from cfr_ray.stages.commit import Change
 from cfr_ray.workflows.carried_head import CarriedHead
-from cfr_ray.workflows.learn import learn
-from cfr_ray.workflows.learn_steps import LearnResult, LearnSteps
-from cfr_ray.workflows.past_trainings import past_trainings
-from cfr_ray.workflows.preflight import LearnFlags
+from cfr_ray.workflows.learn.flags import LearnFlags
+from cfr_ray.workflows.learn.steps import LearnResult, learn
 from cfr_ray.workflows.revise import apply
 from cfr_ray.workflows.upgrade_plan import DomainPlan, UpgradeRequest
 from cfr_ray.workflows.upgrade_result import side_by_side
@@ -72,14 +70,12 @@ class _UpgradeSteps:
         self._settings = UpgradeSettings(
             old.manifest.defaults, begun, request.settings, executor.has_gpu
         )
-        past = past_trainings(source, old)
         self.plans = [
             DomainPlan(
                 old,
                 d,
                 begun.manifest.domain(d.name) if begun else None,
                 self._settings,
-                past[d.name],
             )
             for d in old.manifest.domains
         ]
@@ -125,14 +121,12 @@ class _UpgradeSteps:
             flags = LearnFlags(replace=not extends, extend=extends, skip_bad_rows=True)
             call = UpgradeCall(self._target.head(), self._settings, part.values)
             located = {plan.name: part.files}
-            done = learn(
-                LearnSteps(self._target, located, call, flags, self._executor, self._progress)
-            )
+            done = learn(self._target, located, call, flags, self._executor, self._progress)
             self._learned.append(done)
             self._verdict = done.verdict
 
     def carry(self, plan: DomainPlan, head: CarriedHead) -> None:
-        values = self._settings.values_for(plan.name, plan.past[-1].settings)
+        values = self._settings.values_for(plan.name, plan.old.trainings[-1].settings)
         with changing(self._target, self._executor.stop_workers):
             base = self._target.head()
             others = [d for d in base.manifest.domains if d.name != plan.name] if base else []
@@ -147,9 +141,9 @@ class _UpgradeSteps:
             self._verdict = apply(self._target, change, self._executor, self._progress)[1]
 
     def result(self) -> Upgraded:
-        aliases = self._target.aliases()
-        served = aliases.get(CHAMPION) == aliases[CHALLENGER]
-        verdict = self._verdict or Verdict(served, "everything was already upgraded")
+        newest, champion = self._target.release(CHALLENGER), self._target.find(CHAMPION)
+        note = "everything was already upgraded"
+        verdict = self._verdict or standing_verdict(newest, champion, note)
         return side_by_side(
             self._source, self._target, self.plans, self._learned, verdict, self._warnings
         )

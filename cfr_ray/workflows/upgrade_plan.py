@@ -11,11 +11,10 @@ from cfr_ray.data.finding import find_files
 from cfr_ray.data.location import Location
 from cfr_ray.data.sources import DomainFiles
 from cfr_ray.errors import DataError
-from cfr_ray.registry.manifest import Domain, Release
+from cfr_ray.registry.manifest import Domain, Release, StoredTraining
 from cfr_ray.runtime.executor import Context
 from cfr_ray.stages.read import reader
-from cfr_ray.workflows.carried_head import CarriedHead, is_carried
-from cfr_ray.workflows.past_trainings import PastTraining
+from cfr_ray.workflows.carried_head import CarriedHead
 from cfr_ray.workflows.upgrade_settings import UpgradeSettings
 
 
@@ -33,7 +32,7 @@ class UpgradeRequest:
 class Part:
     """One body of a domain's data."""
 
-    past: PastTraining
+    past: StoredTraining
     files: DomainFiles
     values: dict[str, Any]
     """Its settings, on top of the new agent's defaults."""
@@ -51,7 +50,6 @@ class DomainPlan:
     known: Domain | None
     """What an earlier run left in the new agent."""
     settings: UpgradeSettings
-    past: Sequence[PastTraining]
     parts: list[Part] = field(default_factory=list)
     head: CarriedHead | None = None
     notes: list[str] = field(default_factory=list)
@@ -66,7 +64,7 @@ class DomainPlan:
     @property
     def is_begun(self) -> bool:
         """Whether the new agent has learned some of its rows. A carried head gives way to data."""
-        return self.known is not None and not all(map(is_carried, self.known.trainings))
+        return self.known is not None and not all(t.carried for t in self.known.trainings)
 
     def locate(self, request: UpgradeRequest) -> None:
         """Find its files, without reading them."""
@@ -74,13 +72,21 @@ class DomainPlan:
         if self.name in request.without:
             self.notes += [] if self.known else ["It is left out, as --without asks."]
             return
-        if self.known and self.is_begun and len(self.known.trainings) >= len(given or self.past):
+        if (
+            self.known
+            and self.is_begun
+            and len(self.known.trainings) >= len(given or self.old.trainings)
+        ):
             return
         self._given = bool(given)
-        pasts = self.past if len(given) in (0, len(self.past)) else [self.past[-1]] * len(given)
+        pasts = (
+            self.old.trainings
+            if len(given) in (0, len(self.old.trainings))
+            else [self.old.trainings[-1]] * len(given)
+        )
         for at, past in enumerate(pasts):
             try:
-                files = given[at] if given else _find(past.stored.uri)
+                files = given[at] if given else _find(past.uri)
             except DataError as error:
                 self._gone.append(str(error))
                 continue
@@ -122,7 +128,7 @@ class DomainPlan:
             return None
         # If the good rows are those that were learned, the bad ones were skipped then too.
         same_tests = not len(test) or test.checksum in {each.checksum for each in self.old.tests}
-        as_before = train.checksum == part.past.stored.checksum and same_tests
+        as_before = train.checksum == part.past.checksum and same_tests
         checker.insist(skip_bad_rows=skip_bad_rows or as_before)
         return replace(part, checksum=train.checksum, rows=len(train))
 
@@ -151,8 +157,8 @@ class DomainPlan:
         self.notes = [f"{gone}. {fate}. To learn all of it, add {advice} to this command."]
 
     def _advice(self) -> str:
-        found = {part.past.stored.uri for part in self.parts}
-        uris = [past.stored.uri for past in self.past]
+        found = {part.past.uri for part in self.parts}
+        uris = [past.uri for past in self.old.trainings]
         places = (
             u if u in found and u not in uris[at + 1 :] else "DATA" for at, u in enumerate(uris)
         )
@@ -176,7 +182,7 @@ class DomainPlan:
                     "Its adapter was enrolled, and is not carried over. Its expert is trained on "
                     "the rows that taught the router, which may be too few."
                 )
-            if past.lost:
+            if past.settings_lost:
                 self.notes.append(
                     "The release with its training settings has ended, so it gets the agent's "
                     f"defaults. Give others with --set domains.{self.name}.train.KEY=VALUE."

@@ -8,8 +8,7 @@ from cfr_ray.registry.scoring import scorer_of
 from cfr_ray.registry.store import CHALLENGER, Registry
 from cfr_ray.registry.summaries import evaluation_of, status_of
 from cfr_ray.results import Upgraded, UpgradedDomain, Via
-from cfr_ray.workflows.carried_head import is_carried
-from cfr_ray.workflows.learn_steps import LearnResult
+from cfr_ray.workflows.learn.steps import LearnResult
 from cfr_ray.workflows.upgrade_plan import DomainPlan
 
 
@@ -27,6 +26,7 @@ def side_by_side(
     return Upgraded(
         **dict(status_of(target.agent, new, target.aliases())),
         promoted=verdict.promoted,
+        failed_review=verdict.failed,
         reason=verdict.reason,
         evaluation=evaluation_of(new),
         learned=list(dict.fromkeys(name for done in learned for name in done.learned)),
@@ -50,7 +50,7 @@ def _compared(plan: DomainPlan, new: Domain | None) -> UpgradedDomain:
         )
     return UpgradedDomain(
         name=old.name,
-        outcome=("carried" if is_carried(new.trainings[0]) else "learned") if new else "left_out",
+        outcome=("carried" if new.trainings[0].carried else "learned") if new else "left_out",
         old_accuracy=old.score.accuracy if old.score else None,
         new_accuracy=new.score.accuracy if new and new.score else None,
         old_via=_via(old),

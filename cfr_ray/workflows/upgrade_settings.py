@@ -11,7 +11,7 @@ from cfr_ray.config.requested import (
     with_values,
     without_presets_model,
 )
-from cfr_ray.config.settings import Settings
+from cfr_ray.config.settings import DomainSettings, Settings
 from cfr_ray.errors import InputError, SettingsError
 from cfr_ray.models.hub import pin, pin_embedder
 from cfr_ray.registry.manifest import Release
@@ -71,14 +71,14 @@ class UpgradeSettings:
         free = {key: value for key, value in self._lasting.items() if not key.startswith(fixed)}
         return with_values(stored, free)
 
-    def values_for(self, name: str, past: Settings) -> dict[str, Any]:
+    def values_for(self, name: str, past: DomainSettings) -> dict[str, Any]:
         """What one training sets, on top of the new agent's defaults."""
         own, asked = self._own(past), self._asked(name)
         if "train.epochs" in asked:  # It is 0 because the old epochs were set.
             own.pop("train.min_steps", None)
         return own | asked
 
-    def replaced(self, name: str, past: Settings) -> dict[str, Any]:
+    def replaced(self, name: str, past: DomainSettings) -> dict[str, Any]:
         """The domain's own values that lose to `--config`."""
         asked, overrides = self._asked(name), self._requested.overrides
         now = dict(flatten(with_values(self.defaults, asked).model_dump()))
@@ -90,7 +90,7 @@ class UpgradeSettings:
             and overrides.keys().isdisjoint((key, f"domains.{name}.{key}"))
         }
 
-    def _own(self, past: Settings) -> dict[str, Any]:
+    def _own(self, past: DomainSettings) -> dict[str, Any]:
         """Where it differs from the old agent's defaults. Another method takes only `data.*`."""
         same = self._first.method == self._old.method
         usual = dict(flatten((self._old if same else Settings()).model_dump()))
@@ -161,7 +161,7 @@ class UpgradeCall(CallSettings):
         self, start: Release | None, settings: UpgradeSettings, values: Mapping[str, Any]
     ) -> None:
         self.start, self.requested = start, _OneTraining({}, dict(values))
-        self.warnings, self._settings = [], settings
+        self._settings = settings
         self.common = self.on(start)[0]
 
     def on(self, base: Release | None) -> tuple[Settings, Settings]:

@@ -7,6 +7,7 @@ from typing import Any
 
 from cfr_ray.data.sample import MAX_IMAGES
 from cfr_ray.errors import InputError
+from cfr_ray.models.hub import hub_revision
 from cfr_ray.models.peft_files import CONFIG_FILE, has_projector_lora
 from cfr_ray.models.prompts import Prompter
 from cfr_ray.models.vllm_support import RANKS, VllmSupport
@@ -52,8 +53,8 @@ def vllm_commands(release: Release, folder: Path) -> VllmCommands:
 def _backbone_arguments(prompter: Prompter) -> list[str]:
     backbone = prompter.settings
     arguments = ["vllm", "serve", backbone.model]
-    if backbone.revision:
-        arguments += ["--revision", backbone.revision]
+    if revision := hub_revision(backbone.revision):
+        arguments += ["--revision", revision]
     if backbone.dtype in ("bfloat16", "float16"):
         arguments += ["--dtype", backbone.dtype]
     # Otherwise a request takes its sampling defaults from the model's generation_config.json.

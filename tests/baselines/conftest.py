@@ -12,7 +12,8 @@ from cfr_ray.workflows.compare_method import MethodRunner
 from cfr_ray.workflows.experiment import CachedExperiment
 from cfr_ray.workflows.experiment_data import ExperimentData
 from cfr_ray.workflows.inputs import Inputs
-from cfr_ray.workflows.preflight import LearnFlags, check_domains
+from cfr_ray.workflows.learn.checks import check_domains
+from cfr_ray.workflows.learn.flags import LearnFlags
 
 
 class Bench:

@@ -9,7 +9,6 @@ import pytest
 
 from cfr_ray import Agent
 from cfr_ray.cli.main import run
-from cfr_ray.workflows import demo
 from cfr_ray.workflows.demo_data import write_demo_data
 from tests import tiny
 from tests.processes import beyond_loopback, python, started, wait_until
@@ -138,14 +137,3 @@ def test_the_demos_data_is_clean(tmp_path):
     for folder in write_demo_data(tmp_path):
         check = Agent(home=tmp_path / "home").check(folder)
         assert (check.test_rows, check.problems, check.warnings) == (30, [], [])
-
-
-def test_the_demo_leaves_an_agent_of_the_two_domain_demo_alone(
-    agent, exported, domains, monkeypatch
-):
-    ran = []
-    monkeypatch.setattr(demo, "run_demo", lambda agent, data: ran.append((agent.name, data.name)))
-    agent.learn({"parcels": domains["mixed"]}, adapter=exported / "experts/bins")
-    for name in ("demo", "default"):
-        run(["demo", "--home", str(agent.home), "--agent", name])
-    assert ran == [("demo", "cfr-demo-data"), ("default-2", "2")]

@@ -16,7 +16,7 @@ def test_a_lasting_setting_is_printed_and_status_shows_it_with_no_secret(agent, 
     lasting = {"expert.rank": "2", "serve.upstream": "https://me:secret@host:1/v1?key=secret"}
     released = agent.learn(domains["mixed"], overrides=QUICK | lasting | {"review.margin": 100})
     assert released.lasting == {"expert.rank": 2, "serve.upstream": "https://host:1/v1"}
-    status = agent.status()
+    status = agent.status(release=released.release)
     assert released.lasting.items() <= status.settings.items()
     assert status.settings.keys().isdisjoint(["review.margin", "train.max_steps", "train.seed"])
     for result in (released, status):
@@ -26,7 +26,7 @@ def test_a_lasting_setting_is_printed_and_status_shows_it_with_no_secret(agent, 
 
 
 def test_upgrade_reviews_with_the_calls_margin_and_does_not_keep_it(agent, domains):
-    overrides = QUICK | {"review.margin": 77, "expert.rank": 2}
+    overrides = {"train.deepspeed": False, "review.margin": 77, "expert.rank": 2}
     upgraded = agent.upgrade(domains["bins"], to="new", overrides=overrides)
     assert "77 points" in upgraded.reason and upgraded.lasting == {"expert.rank": 2}
     assert "review.margin" not in Agent("new", agent.home).status().settings
@@ -67,4 +67,4 @@ def test_serve_and_a_stored_evaluation_refuse_what_they_would_ignore(trained):
     with pytest.raises(SettingsError, match="`cfr serve` does not use"):
         trained.serve(overrides={"data.question": "Why?"})
     with pytest.raises(SettingsError, match="`cfr evaluate` does not use"):
-        trained.evaluate(overrides={"generate.batch_size": 1})
+        trained.evaluate(overrides={"encode.batch_size": 1})

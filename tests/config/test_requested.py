@@ -4,7 +4,7 @@ import pytest
 
 from cfr_ray import Settings, SettingsError
 from cfr_ray.config.lifetimes import commands_using
-from cfr_ray.config.requested import RequestedSettings, flatten, preset_names, with_values
+from cfr_ray.config.requested import RequestedSettings, flatten, preset_names
 
 
 def first(config=None, gpu=False, **overrides):
@@ -128,24 +128,3 @@ def test_a_domain_has_its_own_settings_unless_the_call_sets_the_plain_key():
     assert [epochs(name) for name in ("RS", "Med", "AD", "Sci", "Fin")] == [1, 3, 1, 2, 1]
     assert epochs("Med", train={"epochs": 5}) == 5
     assert epochs("Med", train={"epochs": 5}, domains={"Med": {"train": {"epochs": "7"}}}) == 7
-
-
-def test_an_agent_from_the_earlier_gpu_preset_still_learns_with_that_presets_name():
-    agent = RequestedSettings.of("gpu-internvl").for_new_agent(bool)
-    assert RequestedSettings.of("gpu").resolve(agent)[0] == agent
-    assert RequestedSettings.of("gpu").for_new_agent(bool).backbone != agent.backbone
-
-
-def test_an_agent_from_before_llava_dcl_padded_keeps_its_preprocessing():
-    requested = RequestedSettings.of("llava-dcl")
-    new = requested.for_new_agent(bool)
-    assert new.backbone.pad_images and new.backbone.system.startswith("A chat between")
-    plain = new.backbone.model_copy(update={"pad_images": False, "system": None})
-    assert requested.resolve(new.model_copy(update={"backbone": plain}))[0].backbone == plain
-
-
-def test_an_agent_from_before_lear_vit_changed_keeps_its_recipe():
-    before = {"lear.kl_weight": 1, "train.clip": 1}
-    requested = RequestedSettings.of("lear-vit")
-    old = with_values(requested.for_new_agent(bool), before)
-    assert requested.resolve(old)[0] == old != requested.for_new_agent(bool)

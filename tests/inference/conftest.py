@@ -13,7 +13,7 @@ from cfr_ray.inference.expert_set import ExpertSet
 from cfr_ray.inference.request import Request
 from cfr_ray.inference.runner import Sampling
 from cfr_ray.routing.router import Route, Router
-from cfr_ray.workflows.preflight import read_adapter
+from cfr_ray.workflows.learn.flags import read_adapter
 from tests import tiny
 
 

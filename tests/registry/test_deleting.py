@@ -18,9 +18,6 @@ from cfr_ray.errors import EndedError
 from cfr_ray.registry.home import Home
 from cfr_ray.registry.store import Registry
 from cfr_ray.registry.tracking import loss_curve, release_runs
-from cfr_ray.runtime.in_process import InProcess
-from cfr_ray.runtime.progress import Progress
-from cfr_ray.workflows.purge import delete_domain
 from tests import tiny
 
 QUICK = tiny.TRAINING | {"train.max_steps": 2, "review.margin": 100, "train.deepspeed": False}
@@ -128,13 +125,13 @@ def test_a_purge_lists_the_lear_experts_that_came_after_it(tmp_path, monkeypatch
 def test_a_purge_names_the_domain_in_every_agent_of_an_upgrade_with_a_command_that_works(agent):
     agent.upgrade(to="second", overrides=QUICK, without="bins")
     second, third = Agent("second", agent.home), Agent("third", agent.home)
-    second.upgrade(to="third", overrides=QUICK)
+    second.upgrade(to="third", overrides=QUICK, release="challenger")
     assert "in agent" not in listed(agent, "bins")
     commands = re.findall("run: cfr (.*)", listed(third, "colour"))
     assert [shlex.split(command)[4] for command in commands] == ["default", "second"]
     assert re.findall("in agent (\\w+)", listed(agent, "colour")) == ["second"]
     assert run(shlex.split(commands[1])) == 0
-    assert second.status().domains == []
+    assert second.status(release="challenger").domains == []
 
 
 @pytest.mark.parametrize("name", ["default", "unreleased"])
@@ -149,7 +146,7 @@ def test_a_purge_deletes_what_a_failed_learn_left(
         with pytest.raises(ZeroDivisionError):
             failing.learn(domains["mixed"], overrides=tiny.LASTING | settings)
     assert files_in(tmp_path / "elsewhere") and files_in(agent.home / "artifacts") > before
-    delete_domain(registry_of(failing), "mixed", InProcess(), Progress(shown=False))
+    assert run(["forget", "mixed", "--purge", "--agent", name, "--home", str(agent.home)]) == 0
     assert not files_in(tmp_path / "elsewhere") and files_in(agent.home / "artifacts") == before
     assert b"mixed" not in (agent.home / "mlflow.db").read_bytes()
 

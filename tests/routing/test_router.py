@@ -41,7 +41,8 @@ def moments_of(**views):
 
 def solve(domains, **settings):
     readers = {name: (lambda m=moments: m) for name, moments in domains.items()}
-    return Router.load(Router.solve(readers, RouterSettings(**settings)).dump())
+    solved = Router.solve(readers, RouterSettings(**settings))
+    return Router.load(solved.dump(), solved.settings)
 
 
 def experts(router, **features):

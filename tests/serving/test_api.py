@@ -76,7 +76,9 @@ def test_greedy_answers_under_mixed_load_equal_plain_peft(server, llava, exporte
         messages = [{"role": role, "content": text} for role, text in before] + user(
             question, *images
         )
-        reply = server.openai.chat.completions.create(model=model, messages=messages, max_tokens=20)
+        reply = server.openai.chat.completions.create(
+            model=model, messages=messages, max_tokens=20, extra_body={"force": True}
+        )
         return reply.choices[0].message.content.strip()
 
     with ThreadPoolExecutor(12) as pool:

@@ -43,6 +43,11 @@ def chat(api, **fields):
     return response.json()
 
 
+def warned(reply):
+    """Its warnings, but for that of a cut answer: the tiny model never ends one."""
+    return [each for each in reply["cfr"]["warnings"] if "was cut after" not in each]
+
+
 def content(reply):
     return reply["choices"][0]["message"]["content"]
 
@@ -62,7 +67,7 @@ def test_neutral_values_change_nothing(api):
         "response_format": {"type": "text"},
     }
     reply = chat(api, **neutral)
-    assert (content(reply), reply["cfr"]["warnings"]) == (content(chat(api)), [])
+    assert (content(reply), warned(reply)) == (content(chat(api)), [])
 
 
 @pytest.mark.parametrize(
@@ -97,7 +102,7 @@ def test_a_max_tokens_beyond_the_context_is_cut_to_fit(api):
 
 def test_fields_of_a_message_that_the_model_does_not_see_are_named(api):
     reply = chat(api, messages=[{"role": "user", "content": "say", "name": "Ann", "audio": None}])
-    assert reply["cfr"]["warnings"] == ["These fields of the messages were left out: name."]
+    assert warned(reply) == ["These fields of the messages were left out: name."]
 
 
 def test_logprobs_are_the_models_own_whole_and_streamed(api, llava):
@@ -192,7 +197,7 @@ def test_a_required_call_fits_its_schema_and_its_result_goes_back(api):
     later = api.openai.chat.completions.create(
         model="base", messages=[*BASE["messages"], choice.message, result]
     )
-    assert later.usage.prompt_tokens > 50 and later.cfr["warnings"] == []
+    assert later.usage.prompt_tokens > 50 and warned(later.model_dump()) == []
     length = chat(api, **asked)["usage"]["completion_tokens"] - 20
     cut = chat(api, **asked, max_tokens=length)["choices"][0]
     begun = cut["message"]["tool_calls"][0]["function"]["arguments"]

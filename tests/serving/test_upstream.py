@@ -161,6 +161,7 @@ def test_an_old_adapter_goes_when_its_last_request_ends(
         assert held.wait(30)
         settings = {"review.margin": 100}
         agent.learn(domains["colour"], adapter=adapter, replace=True, overrides=settings)
+        agent.promote(3)
         wait_until(lambda: front.http.get("/health").json()["release"] == 3)
         polls = len(vllm.requests)
         assert len(vllm.adapters) == 2
@@ -181,7 +182,7 @@ def test_a_canarys_adapter_stays_loaded_until_it_is_rolled_back(
     with serving(agent, upstream=vllm.url, poll_seconds=0.05, canary=1) as server:
         polls = len(vllm.requests)
         wait_until(lambda: len(vllm.requests) > polls + 12)
-        assert chat(server, model="colour")["cfr"]["release"] == 3
+        assert chat(server, model="colour", messages=COLOUR)["cfr"]["release"] == 3
         assert generated(vllm)[-1].body["model"] == name
         agent.rollback()
         wait_until(lambda: name not in vllm.adapters)

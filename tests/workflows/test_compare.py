@@ -26,7 +26,7 @@ def compared(trained, domains, tmp_path_factory):
 
     def recorded(context, title, plans):
         (plan,) = plans
-        rows = len(plan.data.rows) - plan.replayed, plan.replayed
+        rows = len(plan.data.rows) - plan.data.anchors, plan.data.anchors
         trainings.append((*rows, plan.settings.train.max_steps, bool(plan.data.start)))
         if len(trainings) == 3:
             raise KeyboardInterrupt
@@ -151,7 +151,7 @@ def test_a_rate_is_chosen_on_unseen_rows_and_later_calls_reuse_what_is_done(agen
     second = compare("base,disco+replay,oracle")
     assert list(second) == ["base", "disco+replay", "oracle"]
     assert (second["oracle"], second["base"].learning_rate) == (first["oracle"], None)
-    assert [plan.replayed for plan in plans] == [19, 19, 0]
+    assert [plan.data.anchors for plan in plans] == [19, 19, 0]
     del plans[:]
     shutil.rmtree(agent.home / "cache")
     assert compare("disco+replay")["disco+replay"] == second["disco+replay"] and not plans

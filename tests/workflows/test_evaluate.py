@@ -67,7 +67,7 @@ def test_each_test_row_is_written_with_its_score_and_stays_text(graded, tmp_path
     assert [row for row in rows if row["score"] < 1] == [
         {"id": "=1+1", "domain": "colour", "question": "what colour", "reference": MARKUP}
         | {"answer": "green", "expert": "colour", "confidence": None, "score": 0}
-        | {"file": "colour/test.jsonl row 2", "images": ["images/25.png"]}
+        | {"file": "colour/test.jsonl row 2", "images": ["images/25.png"], "finish_reason": "stop"}
     ]
     agent.evaluate(f"colour={folder}", rows=tmp_path / "rows.csv")
     table = pandas.read_csv(tmp_path / "rows.csv")
@@ -130,6 +130,7 @@ def test_the_papers_presets_run_end_to_end(family, llava, domains, tmp_path):
         f"Med={data}", config=f"{family}-dcl", overrides={"backbone.model": model}
     )
     assert set(released.evaluation.strict) == {"Med"}
+    agent.promote(released.release)  # Random weights may learn too little to pass the review.
     agent.export(tmp_path / "out")
     expert = json.loads((tmp_path / "out/experts/Med/adapter_config.json").read_text())
     settings = json.loads((tmp_path / "out/manifest.json").read_text())["settings"]

@@ -5,14 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from mlflow import MlflowClient
 from sklearn.linear_model import Ridge
 
 from cfr_ray import Agent, DataError, InputError, SettingsError
 from cfr_ray.methods.lora.runner import LoraRunner
-from cfr_ray.routing.router import Router
 from cfr_ray.runtime.locks import changing
-from cfr_ray.workflows import learn_steps
+from cfr_ray.workflows.learn import release, steps
 from tests import tiny
 from tests.plain import Plain
 from tests.processes import python
@@ -35,7 +35,7 @@ def test_an_expert_answers_the_same_in_plain_peft(trained, exported, llava, doma
     for question, images in tiny.asked(domains["colour"], "test")[:3] + tiny.asked(
         domains["mixed"], "test"
     ):
-        assert trained.ask(question, images, expert="colour").answer == plain.answer(
+        assert trained.ask(question, images, expert="colour", force=True).answer == plain.answer(
             question, images
         )
 
@@ -47,7 +47,8 @@ def test_mlflow_has_the_settings_the_loss_curve_and_the_review(trained):
     losses = [point.value for point in client.get_metric_history(version.run_id, "loss")]
     assert len(losses) == 48 and losses[-1] < losses[0] / 10
     assert (run.data.params["train.epochs"], run.data.metrics["MFN"]) == ("8", 100)
-    assert version.tags["accuracy.bins"] == "100.0 → 100.0"
+    assert version.tags["accuracy.colour"] == "100.0" and "accuracy.bins" not in version.tags
+    assert "bins: accuracy 100.0 → 100.0" in version.description
     assert "learn colour" in version.description
 
 
@@ -65,9 +66,7 @@ def test_ridge_from_stored_moments_equals_scikit_learn_on_plain_features(
 ):
     released = agent.reroute({"router.kind": "ridge"})
     folder = tmp_path / agent.export(tmp_path / "out", release=released.release).folder / "router"
-    weights = Router.load({file.name: file.read_bytes() for file in folder.iterdir()}).arrays[
-        "weights"
-    ]
+    weights = safetensors.numpy.load_file(folder / "router.safetensors")["weights"]
     plain, rows = (
         Plain(llava),
         tiny.asked(domains["bins"], "train") + tiny.asked(domains["colour"], "train"),
@@ -90,7 +89,7 @@ def test_two_learns_at_once_both_land_and_the_order_leaves_no_trace(
             adapter=exported / "experts" / name,
         )
 
-    commit = learn_steps.commit
+    commit = release.commit
 
     def with_the_other_waiting(*arguments):
         """`colour` holds the agent's lock, and goes on once `bins` waits for it."""
@@ -100,10 +99,8 @@ def test_two_learns_at_once_both_land_and_the_order_leaves_no_trace(
         return commit(*arguments)
 
     others, waiting = [], threading.Event()
-    monkeypatch.setattr(learn_steps, "commit", with_the_other_waiting)
-    monkeypatch.setattr(
-        learn_steps, "changing", lambda registry, _: changing(registry, waiting.set)
-    )
+    monkeypatch.setattr(release, "commit", with_the_other_waiting)
+    monkeypatch.setattr(steps, "changing", lambda registry, _: changing(registry, waiting.set))
     with ThreadPoolExecutor() as pool:
         assert enrol("colour").release == 1
         last = others[0].result()
@@ -243,7 +240,7 @@ def test_a_view_that_a_domain_lacks_is_refused_before_training(
     words = tiny.write_domain(tmp_path / "words", "say", ["a", "b", "c"], images=False, test=0)
     if new_has_images:
         agent.learn(words, adapter=exported / "experts/bins")
-    monkeypatch.setattr(learn_steps, "encode", None)
+    monkeypatch.setattr(steps, "encode_domains", None)
     with pytest.raises(SettingsError, match=r"router\.view: words has no image view"):
         agent.learn(
             domains["mixed"] if new_has_images else words,

@@ -18,7 +18,7 @@ from cfr_ray.registry.manifest import Manifest
 from cfr_ray.registry.review import review
 from cfr_ray.registry.store import Registry
 from cfr_ray.runtime.cache import Cache
-from cfr_ray.workflows import learn_steps
+from cfr_ray.workflows.learn import new_rows, release
 from tests import tiny
 from tests.processes import python
 
@@ -154,8 +154,8 @@ def test_releases_says_what_became_of_one_that_waited(agent):
 
 
 def test_a_release_in_a_newer_format_is_refused():
-    with pytest.raises(StorageError, match=r"format 4.*Upgrade"):
-        Manifest.load({"manifest.json": json.dumps({"format": 4}).encode()})
+    with pytest.raises(StorageError, match=r"format 5.*Upgrade"):
+        Manifest.load({"manifest.json": json.dumps({"format": 5}).encode()})
 
 
 def test_a_home_from_an_older_mlflow_is_backed_up_and_migrated(agent):
@@ -208,7 +208,7 @@ def test_a_crash_before_an_alias_moves_leaves_the_champion_whole(agent, monkeypa
 
 @pytest.mark.parametrize(
     ("owner", "moment"),
-    [(learn_steps, "reduce_moments"), (learn_steps, "commit"), (Registry, "publish")],
+    [(new_rows, "reduce_moments"), (release, "commit"), (Registry, "publish")],
 )
 def test_a_learn_does_not_undo_a_rollback_that_overlaps_it(
     agent, exported, domains, monkeypatch, owner, moment

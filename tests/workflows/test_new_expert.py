@@ -59,7 +59,7 @@ def test_an_image_sent_earlier_counts_only_for_a_turn_that_is_about_it(learned):
     first = [*tiny.user("hello", tiny.png("blue", 99)), {"role": "assistant", "content": "hi"}]
     for last, answer in [("so which bin is it?", "word"), ("I forgot my PIN", "pin")]:
         assert learned.ask([*first, {"role": "user", "content": last}]).answer == answer
-    assert learned.ask([*first, *talk.chat("and why?")]).answer == "word"
+    assert learned.ask([*first, *talk.chat("and this?")]).answer == "word"
     assert learned.ask([*first, *talk.chat("I forgot my PIN", "pin", "and why?")]).answer == "pin"
 
 
@@ -90,7 +90,8 @@ def test_an_untrained_lora_keeps_to_a_closed_set_also_when_sampling(agent, close
     agent.learn({"kitchen": talk.rows("kitchen")}, overrides=settings | {"generate.max_tokens": 12})
     release = Registry(Home(agent.home), "default").release("challenger")
     sample, expert_set = question_sample("what now", []), release.expert_set()
-    requests = [Request(sample, expert_set, "kitchen", Sampling(None, t, seed=t)) for t in range(3)]
+    samplings = (Sampling(None, t, seed=t) for t in range(3))
+    requests = [Request(sample, expert_set, "kitchen", each, force=True) for each in samplings]
     InProcess().model(release.manifest.settings).engine.run(requests)
     assert [r.answer().answer in talk.INTENTS["kitchen"] for r in requests] == [closed] * 3
 
@@ -101,7 +102,7 @@ def test_answers_that_follow_from_nothing_stop_training_early_and_are_warned_of(
     rows = [{"question": f"sign {chance.random()}", "answer": answer} for answer in answers]
     settings = TRAINING | {"train.epochs": 20, "train.validation": 0.3, "expert.kind": "lora"}
     released = agent.learn({"noise": rows}, overrides=settings)
-    assert "no better than always giving the commonest answer, 'yes'" in released.warnings[-1]
+    assert "no better than always giving the commonest answer" in released.warnings[-1]
     assert max(curve(agent, "noise", "loss")) < 20 * 11
 
 

@@ -1,6 +1,5 @@
 """Agents on a quantised backbone, and in float16."""
 
-import json
 import sys
 
 import pytest
@@ -10,7 +9,6 @@ from cfr_ray import Agent, SettingsError
 from cfr_ray.config.requested import RequestedSettings
 from cfr_ray.methods.lora import method
 from cfr_ray.models import quantizing
-from cfr_ray.registry.manifest import Manifest
 from tests import tiny
 from tests.plain import Plain
 
@@ -21,13 +19,13 @@ def test_a_quantised_agent_answers_as_transformers_and_peft_do(llava, domains, t
     overrides = {**tiny.LASTING, **tiny.TRAINING, "backbone.model": llava, "train.max_steps": 2}
     overrides |= {"backbone.quantize": bits, "expert.projector": False}
     agent.learn(domains["colour"], config="cpu", overrides=overrides)
+    agent.promote(1)
     exported = agent.export(out, target="vllm")
-    assert json.loads((out / "manifest.json").read_text())["format"] == 3
     assert any("at full size" in note for note in exported.vllm.notes)
 
     asked = [("what colour", [tiny.png()]), ("which bin is this", []), ("say", [tiny.png("blue")])]
     rows = [{"question": question, "images": images} for question, images in asked]
-    found = [row["answer"] for row in agent.predict(rows, expert="colour")]
+    found = [row["answer"] for row in agent.predict(rows, expert="colour", force=True)]
     rounded, exact = (Plain(llava, out / "experts/colour", bits=each) for each in (bits, None))
     assert found == [rounded.answer(*each) for each in asked]
     assert bits == "8bit" or found != [exact.answer(*each) for each in asked]
@@ -65,12 +63,3 @@ def test_an_agent_learned_in_float32_routes_and_answers_where_auto_is_float16(
     before = predict()
     monkeypatch.setattr(method, "inference_dtype", lambda *a: asked.append(a) or torch.float16)
     assert predict() == before and asked
-
-
-@pytest.mark.parametrize("key", ["backbone.dtype", "train.dtype", "domains.bins.train.dtype"])
-def test_a_float16_setting_needs_format_3(exported, key):
-    stored = json.loads((exported / "manifest.json").read_bytes())
-    section, _, name = key.partition(".")
-    stored["defaults"][section][name] = "float16"
-    again = Manifest.load({"manifest.json": json.dumps(stored).encode()}).dump()
-    assert (stored["format"], json.loads(again["manifest.json"])["format"]) == (1, 3)

@@ -6,7 +6,6 @@ import pytest
 from safetensors.torch import load_file
 
 from cfr_ray import Agent, InputError
-from cfr_ray.registry.manifest import Manifest
 from tests import tiny
 from tests.plain import Plain
 
@@ -34,25 +33,13 @@ def test_it_trains_and_keeps_its_form_when_extended(llava, domains, tmp_path):
     manifest, after = exported_as_peft_answers(agent, llava, "colour", data, tmp_path / "2")
     key = "base_model.model.model.multi_modal_projector.linear_1.lora_B.weight"
     assert before.keys() == after.keys() and before[key].any() and not before[key].equal(after[key])
-    assert manifest["format"] == 3 and manifest["defaults"]["expert"]["projector"] is True
+    assert manifest["defaults"]["expert"]["projector"] is True
 
 
-def test_an_enrolled_one_needs_format_3_until_it_is_forgotten(agent, llava, domains, tmp_path):
+def test_an_enrolled_one_answers_as_in_peft(agent, llava, domains, tmp_path):
     adapter = tiny.save_adapter(llava, tmp_path / "adapter", 1, layers=LAYERS)
     agent.learn(domains["mixed"], adapter=adapter)
-    manifest, _ = exported_as_peft_answers(agent, llava, "mixed", domains["colour"], tmp_path / "1")
-    assert manifest["format"] == 3
-    agent.forget("mixed")
-    agent.export(tmp_path / "2", release="challenger")
-    assert json.loads((tmp_path / "2/manifest.json").read_text())["format"] == 1
-
-
-@pytest.mark.parametrize("key", ["settings", "defaults"])
-def test_the_setting_alone_needs_format_3(exported, key):
-    fields = json.loads((exported / "manifest.json").read_text())
-    fields[key]["expert"]["projector"] = "lora"
-    manifest = Manifest.load({"manifest.json": json.dumps(fields).encode()})
-    assert Manifest.load(manifest.dump()).format == 3
+    exported_as_peft_answers(agent, llava, "mixed", domains["colour"], tmp_path / "1")
 
 
 def test_an_activated_one_is_refused(agent, llava, domains, tmp_path):

@@ -72,7 +72,7 @@ def test_a_domain_keeps_its_settings_and_one_whose_data_is_gone_is_named_first(a
     before = stored(agent)
     command = ["upgrade", "--to", "new", "--home", str(agent.home), "--json"]
     settings = ["--set", f"backbone.model={other}", "--set", "train.deepspeed=false"]
-    assert run([*command, *settings, "--set", "train.epochs=4"]) == 0
+    assert run([*command, *settings, "--set", "train.epochs=4"]) == 3
     out, err = capfd.readouterr()
     assert err.index("bins: Its data is gone") < err.index("colour: reading")
     result = Upgraded(**json.loads(out))
@@ -140,7 +140,7 @@ def test_a_head_that_lost_to_its_lora_is_carried_for_python_rows(with_heads, oth
     rows = [{"question": f"say {word} " * 3, "answer": word} for word in words]
     with monkeypatch.context() as patch:
         patch.setenv("CFR_BACKBONE_FOLDER", str(with_heads.home.parent / "backbone"))
-        patch.setattr("cfr_ray.workflows.new_expert._SURE_WITHOUT_VALIDATION", 2)
+        patch.setattr("cfr_ray.workflows.learn.choice._SURE_WITHOUT_VALIDATION", 2)
         lasting = {"train.validation": 0, "domains.words.expert.kind": "auto"}
         lasting["generate.max_tokens"] = 6  # The stored answers hold only under their own limit.
         with_heads.learn({"words": rows}, overrides=QUICK | lasting)
@@ -164,26 +164,34 @@ def test_a_head_that_cannot_be_carried_is_refused_with_the_reason(with_heads):
     assert not Registry(Home(with_heads.home), "new").exists()
 
 
-def test_what_gc_and_an_adapter_leave_unknown_is_said(agent, llava, other, domains, tmp_path):
+def test_settings_outlive_gc_and_an_enrolled_adapter_is_named(
+    agent, llava, other, domains, tmp_path
+):
     adapter = tiny.save_adapter(llava, tmp_path / "adapter", 0)
     reading = {"data.scorer": "any", "review.margin": 100}
     agent.learn(domains["mixed"], adapter=adapter, overrides=reading)
     agent.forget("bins")
+    agent.promote("challenger")
     agent.gc(0)
     result = agent.upgrade(to="new", overrides=QUICK | {"backbone.model": other})
-    (lost,), (enrolled,) = (domain.notes for domain in result.upgraded)
-    assert "training settings has ended" in lost and "adapter was enrolled" in enrolled
+    kept, (enrolled,) = (domain.notes for domain in result.upgraded)
+    assert not kept and "adapter was enrolled" in enrolled
+    assert manifest(agent, "new", 1).settings.train.learning_rate == 0.02
     assert manifest(agent, "new").settings.data.scorer == "any"
 
 
 def test_format_1_agents_are_upgraded_with_either_method(unpacked, other, vit, domains):
     home = unpacked("format-1")
-    Agent(home=home).gc(0)  # It ends the release of bins, whose settings that of colour shares.
     result = Agent(home=home).upgrade(
         domains["bins"], to="new", overrides=QUICK | {"backbone.model": other}
     )
     assert (result.left_out, result.upgraded[0].notes) == (["colour"], [])
     assert manifest(Agent(home=home), "new").settings.train.learning_rate == 0.02
+    Agent(home=home).gc(0)  # It ends the release of bins, which alone had its settings.
+    result = Agent(home=home).upgrade(
+        domains["bins"], to="later", overrides=QUICK | {"backbone.model": other}
+    )
+    assert "training settings has ended" in result.upgraded[0].notes[0]
 
     lear = Agent("lear", home)
     with pytest.raises(DataError, match=r"No domain can be learned(?s:.*)add bins=DATA"):

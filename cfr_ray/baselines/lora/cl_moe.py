@@ -109,7 +109,7 @@ def _for_task(expert: Weights, task: int) -> Files:
 
 
 def _answer(
-    max_tokens: int, model: Loaded, expert: Weights, rows: Sequence[Encoded | Sample]
+    max_tokens: int | None, model: Loaded, expert: Weights, rows: Sequence[Encoded | Sample]
 ) -> list[str]:
     files = expert.read()
     task = {

@@ -80,7 +80,7 @@ def generate(
     model: Loaded,
     files: Files,
     rows: Sequence[Encoded | Sample],
-    max_tokens: int,
+    max_tokens: int | None,
     adjust: Adjust = lambda _, weights: weights,
 ) -> list[str]:
     """Run the agent's engine, with hooks that add the gated updates."""
@@ -128,6 +128,6 @@ def build(experiment: Experiment, *, replay: bool = False) -> Baseline:
 
 
 def _answer(
-    max_tokens: int, model: Loaded, expert: Weights, rows: Sequence[Encoded | Sample]
+    max_tokens: int | None, model: Loaded, expert: Weights, rows: Sequence[Encoded | Sample]
 ) -> list[str]:
     return generate(model, expert.read(), rows, max_tokens)

@@ -25,6 +25,7 @@ from cfr_ray.methods.lora.experts import (
 from cfr_ray.methods.lora.losses import answer_logits, answer_loss, whole_logits
 from cfr_ray.methods.lora.whole_rows import whole_rows
 from cfr_ray.models.backbone import Backbone
+from cfr_ray.models.hub import hub_revision
 from cfr_ray.models.language_model import Row
 from cfr_ray.models.peft_files import CONFIG_FILE, WEIGHTS_FILE
 
@@ -61,7 +62,7 @@ class TrainableLora(nn.Module):
             lora_dropout=settings.expert.dropout,
             target_modules=layer_pattern(layers),
             modules_to_save=[str(backbone.projector_name)] if projector is True else None,
-            revision=settings.backbone.revision,
+            revision=hub_revision(settings.backbone.revision),
         )
         if data.start is None:
             adapted = peft.get_peft_model(backbone.model, config)

@@ -168,7 +168,7 @@ def _logged_route(request: LoggedRequest) -> Route:
 
 def _route(cases: Sequence[Case], experts: ExpertSet) -> None:
     router, features = experts.router, stack([case.request.views() for case in cases])
-    routes = router.route(features)
+    routes = experts.route(features)
     features = with_earlier_turn(features, np.array([route.leans for route in routes]))
     far = {v: in_view(distances, v, router.arrays, features, len(router.names)) for v in VIEWS}
     for row, (case, route) in enumerate(zip(cases, routes, strict=True)):

@@ -44,8 +44,9 @@ export async function loggedImage(name, key) {
 }
 
 /** Yield each chunk of a streamed chat completion. */
-export async function* chat(model, messages, key, signal) {
-  const response = await call("v1/chat/completions", key, {model, messages, stream: true}, signal);
+export async function* chat(model, messages, force, key, signal) {
+  const body = {model, messages, stream: true, ...(force && {force})};
+  const response = await call("v1/chat/completions", key, body, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let pending = "";
   while (true) {

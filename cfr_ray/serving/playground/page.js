@@ -230,7 +230,7 @@ async function compare(turn, messages, signal) {
 }
 
 async function stream(turn, answer, model, messages, signal) {
-  for await (const chunk of api.chat(model, messages, key(), signal)) {
+  for await (const chunk of api.chat(model, messages, $("force").checked, key(), signal)) {
     const {delta, finish_reason: ending} = chunk.choices?.[0] ?? {};
     answer.add(chunk, delta?.content ?? "");
     if (chunk.cfr && answer === turn.routed) showRoute(turn, chunk.cfr, Boolean(ending));

@@ -1,15 +1,19 @@
 // A reply's `cfr` object in words. `model` is what was asked for: auto, base or a domain.
 
 const CLOSE_CALL = 0.2;
+const ANYWAY = "To see its answer anyway, tick “Answer even what is unfamiliar”.";
 
 export function heading(cfr, model) {
   if (cfr.expert) return `Expert: ${cfr.expert}`;
   if (model === "base") return "Plain backbone";
-  return cfr.via === "fallback" ? "No expert: the fallback reply" : "No expert: the plain backbone";
+  return cfr.via === "fallback" ? "No expert: refused" : "No expert: the plain backbone";
 }
 
 export function describe(cfr, model, finished) {
-  const choice = model === "auto" ? routersChoice(cfr) : usersChoice(cfr);
+  if (!cfr.expert && model !== "base" && cfr.warnings?.some(text => text.includes("needs an image"))) {
+    return "This question needs an image. Add one, and ask again.";
+  }
+  const choice = model === "auto" ? routersChoice(cfr) : usersChoice(cfr, model);
   if (!cfr.expert) return choice;
   const source = {head: "Its classifier", lora: "Its LoRA"}[cfr.via] ?? "It";
   return finished ? `${choice} ${source} answered${confidence(cfr)}` : choice;
@@ -40,7 +44,7 @@ function routersChoice(cfr) {
   if (!first) return "No domain has been learned, so no expert answered.";
   if (!cfr.expert) {
     return "This is unlike what any domain was taught, so no expert answered. "
-      + `The nearest domain is ${first[0]}. To see its answer anyway, choose it under Expert.`;
+      + `The nearest domain is ${first[0]}. ${ANYWAY}`;
   }
   const isClose = second && first[1] - second[1] < CLOSE_CALL;
   return isClose
@@ -48,11 +52,12 @@ function routersChoice(cfr) {
     : `The router chose ${cfr.expert} as the nearest domain.`;
 }
 
-function usersChoice(cfr) {
+function usersChoice(cfr, model) {
+  if (!cfr.expert && model !== "base") return `This is unlike what ${model} was taught. ${ANYWAY}`;
   const [nearest] = ranked(cfr.scores)[0] ?? [];
   const chosen = `You chose ${cfr.expert ?? "the plain backbone"}.`;
   if (!nearest) return chosen;
-  if (cfr.familiarity < 0) return `${chosen} The router finds this unlike what any domain was taught.`;
+  if (cfr.familiarity < 0) return `${chosen} The router finds this unlike what ${cfr.expert ? "it" : "any domain"} was taught.`;
   return `${chosen} The router would have chosen ${nearest === cfr.expert ? "it too" : nearest}.`;
 }
 

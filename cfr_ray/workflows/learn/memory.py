@@ -8,7 +8,7 @@ from cfr_ray.config.settings import Settings
 from cfr_ray.models.memory import Footprint, TrainingLoad
 from cfr_ray.runtime.executor import Executor
 from cfr_ray.runtime.loaded_model import LoadedModel
-from cfr_ray.workflows.new_expert import ExpertPlan
+from cfr_ray.workflows.learn.plan import ExpertPlan
 
 
 class MemoryCheck:

@@ -10,47 +10,23 @@ import numpy as np
 
 from cfr_ray.config.requested import with_values
 from cfr_ray.config.settings import Settings
-from cfr_ray.config.stored import expert_recipe
 from cfr_ray.data.advice import for_domain
 from cfr_ray.data.checking import Checker
 from cfr_ray.data.fields.usage import Usage
-from cfr_ray.data.location import Location
 from cfr_ray.data.rows import Rows
 from cfr_ray.data.sources import DomainFiles, Sources
-from cfr_ray.data.weights import Files
 from cfr_ray.errors import DataError, InputError
 from cfr_ray.heads.answer_set import AnswerSet
 from cfr_ray.registry.artifacts import checksum
-from cfr_ray.registry.manifest import Domain, Release
+from cfr_ray.registry.manifest import Domain, Release, StoredTraining
 from cfr_ray.routing.moments import PackedMoments
 from cfr_ray.routing.router import kind_of, require_view
 from cfr_ray.runtime.executor import Context
-from cfr_ray.runtime.loaded_model import LoadedModel
 from cfr_ray.stages.read import reader
 from cfr_ray.workflows.call_settings import CallSettings
+from cfr_ray.workflows.learn.flags import LearnFlags
 
-_ADAPTER = (
-    "adapter_config.json",
-    "adapter_model.safetensors",
-    "adapter_model.bin",
-    "non_lora_trainables.bin",
-    "mm_projector.bin",
-)
 _MOST_VALIDATION_ROWS = 1000
-
-
-@dataclass(frozen=True)
-class LearnFlags:
-    replace: bool = False
-    extend: bool = False
-    skip_bad_rows: bool = False
-    adapter: Files | None = None
-
-    def check(self, domains: int) -> None:
-        if self.extend and (self.replace or self.adapter):
-            raise InputError("--extend goes with neither --replace nor --adapter.")
-        if self.adapter and domains > 1:
-            raise InputError("--adapter enrols one expert, so give one domain.")
 
 
 @dataclass(frozen=True)
@@ -60,7 +36,6 @@ class CheckedDomain:
     files: DomainFiles
     train: Rows
     test: Rows
-    fingerprint: str
     skipped_rows: Mapping[str, int]
     test_sources: Sources
     usage: Usage
@@ -75,7 +50,7 @@ class CheckedDomain:
 
     @cached_property
     def validation(self) -> np.ndarray:
-        """Which of the training rows are held out. None are, if that would be only one."""
+        """A mask of the training rows that are held out. It is empty rather than one row."""
         rows = len(self.train)
         share = min(self.settings.train.validation, _MOST_VALIDATION_ROWS / rows)
         holds = share * rows >= 1.5 and not self.corrects
@@ -88,10 +63,33 @@ class CheckedDomain:
         views = self.settings.spec.views
         return views if self.train.has_images else views - {"image"}
 
+    @property
+    def digest(self) -> str:
+        """It is the same for any call that would train the same expert."""
+        return digest_of(self.train.checksum, self.settings.of_domain.recipe)
+
     def is_in(self, known: Domain | None, flags: LearnFlags) -> bool:
         """Whether learning it again would change nothing."""
-        prints = [training.fingerprint for training in known.trainings] if known else []
-        return prints == [self.fingerprint] if flags.replace else self.fingerprint in prints
+        if known is None:
+            return False
+        if not flags.replace:
+            return any(self._is(training, known, flags) for training in known.trainings)
+        first, *later = known.trainings
+        would_be_kept = self.settings.train.corrections and all(each.corrections for each in later)
+        same = first.comparable and not first.carried and self._is(first, known, flags)
+        return same and bool(would_be_kept or not later)
+
+    def is_all_of(self, known: Domain) -> bool:
+        """Whether these are the only rows that the domain has learned."""
+        return [training.checksum for training in known.trainings] == [self.train.checksum]
+
+    def _is(self, training: StoredTraining, known: Domain, flags: LearnFlags) -> bool:
+        if training.checksum != self.train.checksum or training.carried:
+            return False
+        if flags.adapter or training.enrolled:
+            return training.enrolled and checksum(flags.adapter or {}) == known.weights
+        same_settings = training.settings.recipe == self.settings.of_domain.recipe
+        return same_settings or not training.comparable
 
     def tests_differ_from(self, known: Domain) -> bool:
         stored = {(test.checksum, test.data.scorer) for test in known.tests}
@@ -100,40 +98,11 @@ class CheckedDomain:
         )
 
 
-def read_adapter(folder: Location) -> Files:
-    """Its config, its LoRA weights, and any other weights that were trained with them."""
-    try:
-        files = {file.name: file.read() for file in folder.entries()[0] if file.name in _ADAPTER}
-    except OSError:
-        files = {}
-    if _ADAPTER[1] in files:
-        files.pop(_ADAPTER[2], None)
-    if _ADAPTER[0] not in files or files.keys().isdisjoint(_ADAPTER[1:3]):
-        raise InputError(
-            f"--adapter {folder}: expected a folder with {' and '.join(_ADAPTER[:2])}."
-        )
-    return files
-
-
-@dataclass(frozen=True)
-class _ImportAdapter:
-    files: Files
-
-    def run(self, model: LoadedModel) -> tuple[Files, list[str]]:
-        return model.method.import_adapter(self.files)
-
-
-def import_adapter(context: Context, settings: Settings, files: Files) -> tuple[Files, list[str]]:
-    found: tuple[Files, list[str]]
-    (found,) = context.executor.stream(settings, [_ImportAdapter(files)])
-    return found
-
-
 def check_domains(
     context: Context, located: Mapping[str, DomainFiles], call: CallSettings, flags: LearnFlags
 ) -> tuple[list[CheckedDomain], list[str]]:
     """Return the domains and the warnings, or raise with the problems of all of them."""
-    domains, warnings, refusals = [], list(call.warnings), []
+    domains, warnings, refusals = [], list[str](), []
     for name, settings in call.by_domain(located).items():
         files = located[name]
         old = call.start.manifest.domain(name) if call.start and flags.extend else None
@@ -158,7 +127,6 @@ def check_domains(
                 files,
                 train,
                 test,
-                _fingerprint(train, settings, flags),
                 checker.problems.bad_rows,
                 checker.test_sources,
                 checker.usage,
@@ -200,6 +168,7 @@ def refuse_missing_view(
 
 
 def refuse_conflict(domain: CheckedDomain, base: Release | None, flags: LearnFlags) -> None:
+    """Refuse rows for a known domain, unless the flags say what to do with them."""
     known = base.manifest.domain(domain.name) if base else None
     if known is None:
         if base and (into := base.manifest.merged_into.get(domain.name)):
@@ -226,10 +195,6 @@ def refuse_conflict(domain: CheckedDomain, base: Release | None, flags: LearnFla
         )
 
 
-def _fingerprint(train: Rows, settings: Settings, flags: LearnFlags) -> str:
-    recipe = checksum(flags.adapter) if flags.adapter else expert_recipe(settings)
-    return fingerprint_of(train.checksum, recipe)
-
-
-def fingerprint_of(rows: str, recipe: object) -> str:
-    return hashlib.sha256(json.dumps([rows, recipe], sort_keys=True).encode()).hexdigest()
+def digest_of(*parts: object) -> str:
+    """A short name for these values, for a folder in the cache."""
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]

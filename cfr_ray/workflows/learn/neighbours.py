@@ -12,7 +12,7 @@ from cfr_ray.routing.familiarity import FEWEST_SUBJECTS
 from cfr_ray.routing.router import Router
 from cfr_ray.runtime.executor import Executor
 from cfr_ray.stages.encoded_split import EncodedSplit, read_features
-from cfr_ray.workflows.preflight import CheckedDomain
+from cfr_ray.workflows.learn.checks import CheckedDomain
 
 _OVERLAPS = 0.3
 """Half of the rows of a copy are typical of the original, and a few of a related domain's."""

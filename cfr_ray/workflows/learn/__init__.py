@@ -1,0 +1,1 @@
+"""`learn`: from rows to a release for each domain. Start at `steps.py`."""

@@ -1,0 +1,114 @@
+"""Storing a domain that was just learned, and making the release that has it."""
+
+from dataclasses import dataclass, replace
+
+from cfr_ray.errors import ChangedMeanwhileError, InputError
+from cfr_ray.registry.manifest import Domain, Manifest, Release
+from cfr_ray.registry.review import Verdict
+from cfr_ray.results import EarlierCorrections
+from cfr_ray.runtime.executor import Context
+from cfr_ray.stages.commit import Change, commit, solved
+from cfr_ray.stages.store import History, NewExpert, store_domain
+from cfr_ray.stages.tally import tally
+from cfr_ray.training.result import TrainingResult
+from cfr_ray.workflows.learn.history import history_of, in_place_of
+from cfr_ray.workflows.learn.job import Job
+from cfr_ray.workflows.learn.kept_corrections import with_earlier_corrections
+from cfr_ray.workflows.learn.plan import EncodedDomain
+
+_ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class LearnedDomain:
+    name: str
+    release: Release
+    verdict: Verdict
+    earlier_corrections: EarlierCorrections | None
+
+
+def release_domain(
+    job: Job, encoded: EncodedDomain, expert: NewExpert, trained: TrainingResult | None
+) -> LearnedDomain:
+    """Build on the newest release, so that what others changed meanwhile is kept.
+
+    The caller holds the agent's lock.
+    """
+    for _ in range(_ATTEMPTS - 1):
+        try:
+            return release_on(job, encoded, expert, trained, job.registry.head())
+        except ChangedMeanwhileError:
+            continue
+    return release_on(job, encoded, expert, trained, job.registry.head())
+
+
+def release_on(
+    job: Job,
+    encoded: EncodedDomain,
+    expert: NewExpert,
+    trained: TrainingResult | None,
+    base: Release | None,
+) -> LearnedDomain:
+    """Build on `base`. Raises ChangedMeanwhileError if that is no longer the newest release."""
+    job.registry.create()
+    rows, artifacts = encoded.domain, job.registry.artifacts
+    old = unchanged_domain(job, rows.name, base)
+    history = history_of(artifacts, encoded, trained.seconds if trained else 0.0)
+    if old:
+        history = History.of(old) + history if job.flags.extend else in_place_of(old, history)
+    classifies = rows.settings.spec.classifies
+    new = store_domain(artifacts, rows.name, expert, history, classifies=classifies)
+    change, earlier = _change(job, encoded, trained, base, new), None
+    if old and not job.flags.extend:
+        new, earlier = with_earlier_corrections(
+            job, rows, old, new, lambda each: solved(job.context, job.registry, change.having(each))
+        )
+    warnings: list[str] = []
+
+    def with_counts(context: Context, draft: Release) -> Manifest:
+        assert base is not None
+        counts, warnings[:] = tally(context, base, draft, rows.name, encoded.as_test_set())
+        return draft.manifest.model_copy(update={"corrections": counts})
+
+    change = replace(change.having(new), finish=with_counts if rows.corrects else None)
+    release, verdict = commit(job.context, job.registry, change)
+    job.warn(warnings)
+    return LearnedDomain(rows.name, release, verdict, earlier)
+
+
+def unchanged_domain(job: Job, name: str, base: Release | None) -> Domain | None:
+    """The domain as `base` has it. Raises InputError if another command has changed it."""
+    now, then = (each.manifest.domain(name) if each else None for each in (base, job.call.start))
+    if (now and now.trainings) != (then and then.trainings):
+        raise InputError(
+            f"{name} was changed by another command meanwhile, so nothing was released."
+        )
+    return now
+
+
+def _change(
+    job: Job,
+    encoded: EncodedDomain,
+    trained: TrainingResult | None,
+    base: Release | None,
+    new: Domain,
+) -> Change:
+    rows, (settings, defaults) = encoded.domain, job.call.on(base)
+    is_known = base and base.manifest.domain(new.name)
+    verb = "extend" if job.flags.extend else "replace" if is_known else "learn"
+    shared = base.manifest.shared if base else None
+    if trained and "shared" in trained.weights:
+        shared = job.registry.artifacts.write(trained.weights["shared"])
+    test_rows = encoded.test.rows if encoded.plan.uses_backbone else rows.test
+    return Change(
+        f"{verb} {new.name}",
+        base,
+        job.call.requested.for_domain(settings, new.name),
+        defaults,
+        domains=base.manifest.domains if base else (),
+        shared=shared,
+        learned=new.name,
+        encoded_tests={rows.test.checksum: test_rows},
+        training=trained,
+        skipped_rows=rows.skipped_rows,
+    )
