@@ -3,10 +3,9 @@
 python benchmarks/extending.py text/banking text/travel --folder runs
 """
 
-import json
 from collections import Counter
 
-from halves import learned, parser
+from halves import learned, parser, read_rows
 
 ANSWERS, ROWS = 3, 120
 
@@ -18,8 +17,8 @@ def main() -> None:
     print("domain, accuracy before, after")
     for at, (name, rows) in enumerate(rest.items()):
         few = dict(Counter(row["answer"] for row in rows).most_common(ANSWERS))
-        lines = (given.data[at] / "train.jsonl").read_text().splitlines()
-        more = [row for row in map(json.loads, lines) if row["answer"] in few][:ROWS]
+        every = read_rows(given.data[at] / "train.jsonl")
+        more = [row for row in every if row["answer"] in few][:ROWS]
         done = agent.learn({name: more}, extend=True, overrides={"train.deepspeed": False})
         agent.rollback()
         print(f"{name}, {before[at]:.1f}, {done.evaluation.matrix[-1][at]:.1f}", flush=True)

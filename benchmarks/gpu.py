@@ -43,7 +43,7 @@ from cfr_ray.methods.lora.runner import LoraRunner
 from cfr_ray.methods.lora.trainable import TrainableLora
 from cfr_ray.models.backbone import Backbone
 from cfr_ray.models.hardware import local_device, training_dtype
-from cfr_ray.models.prompts import Prompter
+from cfr_ray.models.prompts.prompter import Prompter
 from cfr_ray.models.quantizing import import_bitsandbytes
 from cfr_ray.routing.moments import Moments, stack
 from cfr_ray.routing.router import Router

@@ -12,6 +12,10 @@ SETTINGS = {"train.validation": 0, "train.min_steps": 0, "train.deepspeed": Fals
 Rows = list[dict[str, str]]
 
 
+def read_rows(file: Path) -> Rows:
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
 def parser(description: str | None) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(description=description)
     made.add_argument("data", nargs="+", type=Path)

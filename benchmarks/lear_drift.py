@@ -20,7 +20,8 @@ from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
 from cfr_ray.cli.options import overrides
-from cfr_ray.config.requested import RequestedSettings, with_values
+from cfr_ray.config.requested import RequestedSettings
+from cfr_ray.config.values import with_values
 from cfr_ray.data.weights import Weights
 from cfr_ray.inference.expert_set import ExpertSet
 from cfr_ray.methods.base import TrainingData, load_method

@@ -18,9 +18,8 @@ from one_lora import accuracy, splits
 
 from cfr_ray.config.requested import RequestedSettings
 from cfr_ray.models.loading import ModelLoader
-from cfr_ray.models.prompts import Prompter
+from cfr_ray.models.prompts.prompter import Prompter
 from cfr_ray.runtime import executors
-from cfr_ray.runtime.in_process import InProcess
 
 SIDES = ("none", "8bit", "4bit")
 
@@ -37,7 +36,7 @@ def weight_bytes(overrides: dict[str, object]) -> int:
 
 
 def one_side(data: Path, rows: int | None, overrides: dict[str, object]) -> str:
-    executors.new_executor = InProcess
+    executors.new_executor = lambda here: here
     train, test = splits(data)
     right = accuracy(data, train[:rows], test, overrides)
     seconds, peak = time.process_time(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

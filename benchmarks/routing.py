@@ -18,7 +18,7 @@ from sklearn.metrics import roc_auc_score
 from cfr_ray.data.location import Location
 from cfr_ray.data.sample import Sample, Turn, question_sample
 from cfr_ray.evaluation.scorers import exact_match
-from cfr_ray.heads.answer_set import AnswerSet
+from cfr_ray.heads.training_labels import TrainingLabels
 from cfr_ray.inference.request import Request
 from cfr_ray.inference.runner import Sampling
 from cfr_ray.results import Answer
@@ -138,7 +138,7 @@ class Bench:
                 split,
                 rows.subjects,
                 embedded=router.settings.embedded_views,
-                labels=AnswerSet.of(rows, count).labels,
+                labels=TrainingLabels.of(rows, count).labels,
             )
             return load_moments(pending.result())
 
@@ -189,8 +189,8 @@ class Bench:
 
     def lora_alone(self) -> None:
         """The same experts, with no head."""
-        answering = {n: replace(each, head=None) for n, each in self.expert_set.answering.items()}
-        without, accuracy = replace(self.expert_set, answering=answering), {}
+        readout = {n: replace(each, head=None) for n, each in self.expert_set.readout.items()}
+        without, accuracy = replace(self.expert_set, readout=readout), {}
         for domain in (each for each in self.agent.release.manifest.domains if each.is_trained):
             accuracy[domain.name] = domain.score.accuracy
             if domain.by_head:

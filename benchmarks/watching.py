@@ -14,7 +14,7 @@ import psutil
 
 CFR = ("-m", "cfr_ray")
 PLAIN = Path(__file__).with_name("plain.py")
-_ROLES = {"EncoderActor": "encoder", "RayTrainWorker": "trainer", "RouterActor": "router"}
+_ROLES = {"Encoder": "encoder", "RayTrainWorker": "trainer", "RouterActor": "router"}
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ def watch(*arguments: object) -> Usage:
             with suppress(subprocess.TimeoutExpired):
                 driver.wait(0.5)
         usage = Usage(time.perf_counter() - began, Counter(), Counter())
-        if driver.returncode:
+        if driver.returncode not in (0, 3):  # With 3, a release only failed its review.
             log.seek(0)
             raise SystemExit(f"{arguments} failed:\n{log.read()}")
     for pid, seconds in times.items():

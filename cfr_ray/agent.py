@@ -9,12 +9,13 @@ import dataclasses
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
 
-from cfr_ray.config.requested import Config, RequestedSettings
+from cfr_ray.config.files import Config
+from cfr_ray.config.requested import RequestedSettings
 from cfr_ray.data.image_files import ImageInput, picture_of
 from cfr_ray.data.location import Location
 from cfr_ray.data.sample import Turn, question_sample
@@ -61,7 +62,7 @@ class Agent:
     `home` defaults to MLFLOW_TRACKING_URI, then CFR_HOME, then ./cfr-home. `progress` shows bars
     on standard error. `overrides` are settings by dotted key, as in `{"train.epochs": 2}`.
 
-    Within `with Agent(...) as agent:`, Ray and its workers stay alive from one call to the next.
+    Within `with Agent(...) as agent:`, a Ray that a call starts stays up for the next.
     """
 
     def __init__(
@@ -69,14 +70,14 @@ class Agent:
     ) -> None:
         self.name = check_name(name, "agent")
         self._home = Home.find(home)
-        self._progress = Progress(shown=progress)
+        self._shows_progress = progress
 
     def __enter__(self) -> Self:
-        self._executors.keep()
+        self._executors.kept.append(ExitStack())
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._executors.release()
+        self._executors.kept.pop().close()
 
     @property
     def home(self) -> Path | None:
@@ -104,9 +105,9 @@ class Agent:
         with Inputs() as inputs:
             located = inputs.domains(data)
             flags.check(len(located))
-            with self._executors.distributed() as executor:
-                call = CallSettings(self._registry.head(), requested, executor.has_gpu)
-                done = learn(self._registry, located, call, flags, executor, self._progress)
+            with self._executors.for_call() as executor:
+                call = CallSettings.of(self._registry.head(), requested, executor.has_gpu)
+                done = learn(self._registry, located, call, flags, executor, self._progress())
         if not done.learned:
             requested.refuse_unkept(done.release.manifest.defaults)
         return self._released(
@@ -158,7 +159,7 @@ class Agent:
         experts = chosen.expert_set()
         request = Request(sample, experts, expert, sampling, warnings=left_out, force=force)
         request.expert_set.require(expert)
-        with self._executors.here() as here:
+        with (here := self._executors.here).lock:
             here.model(chosen.manifest.settings).engine.run([request])
         return request.answer()
 
@@ -193,12 +194,12 @@ class Agent:
         with Inputs() as inputs:
             files = inputs.one(data)[1]
             predictor = Predictor(
-                self._home, chosen, self._executors, self._progress, sampling, requested, force
+                self._home, chosen, self._executors, self._progress(), sampling, requested, force
             )
             if out is not None:
                 return predictor.write(files, Location.of(out), expert, route_only=route_only)
             rows = list(predictor.answers(files, expert, route_only=route_only))
-        for warning in predictor.warnings:
+        for warning in predictor.progress.warnings:
             warnings.warn(warning, stacklevel=2)
         return rows
 
@@ -221,6 +222,7 @@ class Agent:
         """
         from cfr_ray.serving.server import running
 
+        self._executors.here.close()  # The server may need the GPU.
         changed = dict(overrides or {}) | ({} if upstream is None else {"serve.upstream": upstream})
         changed |= {} if log is None else {"serve.log": os.fspath(log)}
         RequestedSettings.of(None, changed).for_command("serve")
@@ -265,23 +267,23 @@ class Agent:
         if data:
             if orders is not None:
                 raise InputError("--orders uses the stored test rows, so give no DATA with it.")
-            from cfr_ray.workflows.evaluate import evaluate_files
+            from cfr_ray.workflows.evaluate.new_files import evaluate_files
 
-            with Inputs() as inputs, self._executors.distributed() as executor:
+            with Inputs() as inputs, self._executors.for_call() as executor:
                 located = inputs.domains(data)
                 return evaluate_files(
-                    self._home, chosen, located, requested, executor, self._progress, row_file
+                    self._home, chosen, located, requested, executor, self._progress(), row_file
                 )
-        from cfr_ray.workflows.stored_evaluation import evaluate_stored
+        from cfr_ray.workflows.evaluate.stored import evaluate_stored
 
-        evaluation = evaluate_stored(self._reader, chosen, requested, row_file, self._progress)
+        evaluation = evaluate_stored(self._reader, chosen, requested, row_file, self._progress())
         if orders is None:
             return evaluation
-        from cfr_ray.workflows.orders import evaluate_orders
+        from cfr_ray.workflows.evaluate.orders import evaluate_orders
 
-        with self._executors.distributed() as executor:
+        with self._executors.for_call() as executor:
             found = evaluate_orders(
-                self._home, self.name, chosen, orders, requested, executor, self._progress
+                self._home, self.name, chosen, orders, requested, executor, self._progress()
             )
         return evaluation.model_copy(update={"orders": found})
 
@@ -301,11 +303,11 @@ class Agent:
         Either may be one string with commas.
         """
         requested = RequestedSettings.of(config, overrides).for_command("compare")
-        from cfr_ray.workflows.compare import compare
+        from cfr_ray.compare.comparison import compare
         from cfr_ray.workflows.learn.flags import LearnFlags
 
         flags = LearnFlags(skip_bad_rows=skip_bad_rows)
-        with Inputs() as inputs, self._executors.distributed() as executor:
+        with Inputs() as inputs, self._executors.for_call() as executor:
             located = inputs.domains(data)
             return compare(
                 self._registry,
@@ -314,7 +316,7 @@ class Agent:
                 flags,
                 replay_rows,
                 executor,
-                self._progress,
+                self._progress(),
                 methods=methods,
                 learning_rates=learning_rates,
             )
@@ -359,15 +361,15 @@ class Agent:
         Where a first `learn` failed there is no release, and only the `Purge` is returned.
         """
         from cfr_ray.registry.review import Verdict
-        from cfr_ray.workflows.purge import delete_domain
+        from cfr_ray.workflows.purge.steps import delete_domain
         from cfr_ray.workflows.revise import forget
 
         registry = self._registry
-        with self._executors.distributed() as executor:
+        with self._executors.for_call() as executor:
             if not purge:
-                outcome = forget(self._existing(), name, executor, self._progress)
+                outcome = forget(self._existing(), name, executor, self._progress())
                 return Forgotten(**dict(self._released(*outcome)))
-            report = delete_domain(registry, check_name(name, "domain"), executor, self._progress)
+            report = delete_domain(registry, check_name(name, "domain"), executor, self._progress())
         if (head := registry.head()) is None:
             return report
         served = registry.aliases().get("champion") == head.number
@@ -379,8 +381,8 @@ class Agent:
         from cfr_ray.workflows.revise import reroute
 
         requested = RequestedSettings.of(None, overrides).for_command("reroute")
-        with self._executors.distributed() as executor:
-            release, verdict = reroute(self._existing(), requested, executor, self._progress)
+        with self._executors.for_call() as executor:
+            release, verdict = reroute(self._existing(), requested, executor, self._progress())
         return self._released(release, verdict, lasting=_lasting(requested, release))
 
     def merge(
@@ -396,21 +398,23 @@ class Agent:
         `data` is `[NAME=]DATA`, `{"name": rows}` or a list of those, and needs no answers. The
         merged expert then learns what the old ones say on its rows.
         """
-        from cfr_ray.workflows.merge import MergeRequest, merge
+        from cfr_ray.workflows.merge.steps import MergeRequest, merge
 
         requested = RequestedSettings.of(None, overrides).for_command("merge")
         registry = self._existing()
-        with Inputs() as inputs, self._executors.distributed() as executor:
+        with Inputs() as inputs, self._executors.for_call() as executor:
             located = {} if data is None else inputs.unnamed_or_domains(data)
             request = MergeRequest(names, into, located, requested, skip_bad_rows)
-            release, verdict, merged, warnings = merge(registry, request, executor, self._progress)
+            release, verdict, merged, warnings = merge(
+                registry, request, executor, self._progress()
+            )
         lasting = _lasting(requested, release)
         released = self._released(release, verdict, warnings=warnings, lasting=lasting)
         return Merged(**dict(released), merged=merged)
 
     def suggest_merges(self) -> MergeSuggestions:
         """The closest pairs of domains, from their moments."""
-        from cfr_ray.workflows.merge import suggest
+        from cfr_ray.workflows.merge.steps import suggest
 
         return suggest(self._existing().release("challenger"))
 
@@ -431,15 +435,15 @@ class Agent:
         """
         requested = RequestedSettings.of(config, overrides).for_command("upgrade")
         from cfr_ray.registry.store import Registry
-        from cfr_ray.workflows.upgrade import upgrade
-        from cfr_ray.workflows.upgrade_plan import UpgradeRequest
+        from cfr_ray.workflows.upgrade.plan import UpgradeRequest
+        from cfr_ray.workflows.upgrade.steps import upgrade
 
         source, target = self._existing(), Registry(self._home, check_name(to, "agent"))
         with Inputs() as inputs:
             given = [pair for each in data for pair in inputs.domains([each]).items()]
             request = UpgradeRequest(release, requested, given, _listed(without), skip_bad_rows)
-            with self._executors.distributed() as executor:
-                upgraded = upgrade(source, target, request, executor, self._progress)
+            with self._executors.for_call() as executor:
+                upgraded = upgrade(source, target, request, executor, self._progress())
         newest = target.release(upgraded.release)
         requested.refuse_unkept(newest.manifest.defaults)
         return upgraded.model_copy(update={"lasting": _lasting(requested, newest)})
@@ -505,8 +509,11 @@ class Agent:
             requested.refuse_other_domains([name])
             reading = requested.for_domain(settings, name).reading
             return check(
-                files, reading, self._progress, samples=samples, skip_bad_rows=skip_bad_rows
+                files, reading, self._progress(), samples=samples, skip_bad_rows=skip_bad_rows
             )
+
+    def _progress(self) -> Progress:
+        return Progress(shown=self._shows_progress)
 
     @cached_property
     def _executors(self) -> Executors:

@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 # Before any library is imported: nothing here may reach a cluster, a server or a cloud.
@@ -24,6 +25,7 @@ from cfr_ray import Agent, Settings  # noqa: E402
 from cfr_ray.registry import embedded  # noqa: E402
 from cfr_ray.runtime import executors  # noqa: E402
 from cfr_ray.runtime.in_process import InProcess  # noqa: E402
+from cfr_ray.runtime.on_ray import OnRay  # noqa: E402
 from cfr_ray.runtime.process import collect_garbage_rarely  # noqa: E402
 from tests import tiny  # noqa: E402
 
@@ -55,7 +57,7 @@ def stages_in_process():
     """The stages run in the test's own process, unless it asks for Ray."""
     with pytest.MonkeyPatch.context() as patch:
         real = executors.new_executor
-        patch.setattr(executors, "new_executor", InProcess)
+        patch.setattr(executors, "new_executor", lambda here: here)
         yield real
 
 
@@ -94,24 +96,20 @@ def ray_cluster():
 
 
 @pytest.fixture(scope="session")
-def warm_ray(ray_cluster, stages_in_process):
-    """One executor on Ray, whose workers stay alive from test to test."""
-    executor = stages_in_process()
-    close, executor.close = executor.close, lambda: None
-    yield executor
-    close()
+def ray_executor(ray_cluster):
+    with closing(OnRay()) as executor:
+        yield executor
 
 
 @pytest.fixture
-def on_ray(warm_ray, monkeypatch):
-    monkeypatch.setattr(executors, "new_executor", lambda: warm_ray)
-    return warm_ray
+def on_ray(ray_cluster, monkeypatch):
+    """Every stage runs on Ray, as it does where a cluster is named."""
+    monkeypatch.setattr(executors, "new_executor", lambda here: OnRay())
 
 
 @pytest.fixture
-def on_fresh_ray(warm_ray, stages_in_process, monkeypatch):
-    """Each call starts and stops its workers, as it does for a user."""
-    warm_ray.stop_workers()
+def as_for_users(ray_cluster, stages_in_process, monkeypatch):
+    """Small stages run in this process, and the others on the shared Ray."""
     monkeypatch.setattr(executors, "new_executor", stages_in_process)
 
 

@@ -71,7 +71,7 @@ def test_mixed_experts_answer_as_peft_does_on_a_cpu(llava, tmp_path):
 
 
 @gpu
-def test_two_domains_share_a_gpu_in_bfloat16(on_fresh_ray, llava, domains, tmp_path):
+def test_two_domains_share_a_gpu_in_bfloat16(as_for_users, llava, domains, tmp_path):
     agent = Agent(home=tmp_path)
     overrides = {
         **tiny.LASTING,
@@ -84,14 +84,3 @@ def test_two_domains_share_a_gpu_in_bfloat16(on_fresh_ray, llava, domains, tmp_p
     }
     agent.learn(domains["bins"], domains["colour"], config="cpu", overrides=overrides)
     assert agent.evaluate().metrics["MFN"] > 80
-
-
-@gpu
-def test_workers_that_are_idle_hold_no_weights_on_the_gpu(on_fresh_ray, domains, tmp_path):
-    before = torch.cuda.mem_get_info()[0]
-    with Agent(home=tmp_path) as agent:
-        agent.learn(domains["bins"], config="cpu", overrides={"train.max_steps": 1})
-        first = torch.cuda.mem_get_info()[0]
-        agent.learn(domains["colour"], overrides={"train.max_steps": 1})
-        # The two CUDA contexts stay. The model's 0.5 GB do not pile up from domain to domain.
-        assert first - torch.cuda.mem_get_info()[0] < 2e8 < before - first

@@ -88,13 +88,17 @@ def test_a_stored_domain_is_trained_again_by_replace(stored):
     assert done.learned == ["colour"] and done.promoted
 
 
-@pytest.fixture
-def format_2(tmp_path, monkeypatch):
-    shutil.unpack_archive(Path(__file__).parent / "stored/format-2.tar.xz", tmp_path, filter="data")
+def with_embedders(archive, target, monkeypatch):
+    shutil.unpack_archive(Path(__file__).parent / "stored" / archive, target, filter="data")
     folders = {"BACKBONE": "backbone", "TEXT_EMBEDDER": "text", "IMAGE_EMBEDDER": "vit"}
     for name, folder in folders.items():
-        monkeypatch.setenv(f"CFR_{name}_FOLDER", str(tmp_path / folder))
-    return tmp_path
+        monkeypatch.setenv(f"CFR_{name}_FOLDER", str(target / folder))
+    return target
+
+
+@pytest.fixture
+def format_2(tmp_path, monkeypatch):
+    return with_embedders("format-2.tar.xz", tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("folder", ["home", "export"])
@@ -129,3 +133,18 @@ def test_format_3_has_its_merged_domain_its_pin_and_its_log(tmp_path, monkeypatc
         answer = each.ask("which bin is this", tiny.png("green"), expert="bins")
         assert (answer.answer, answer.expert) == ("no", "both")
         assert each.ask("what colour", tiny.png("blue", "pinned")).expert == "third"
+
+
+def test_format_4_has_its_correction_and_solves_an_old_releases_router(tmp_path, monkeypatch):
+    with_embedders("format-4.tar.xz", tmp_path, monkeypatch)
+    agent, fixed = Agent(home=tmp_path / "home"), ("which bin is this", tiny.png("green", "fix"))
+    for each in (agent, Agent(home=tmp_path / "export")):
+        assert each.ask(*fixed).answer == "other"
+        assert each.ask("what colour", tiny.png("green", "colour49")).answer == "green"
+        assert each.ask("what colour").answer == "I need an image to answer that."
+    assert agent.ask(*fixed, release=1).answer == "no"
+    data = tiny.write_domain(tmp_path / "bins", fixed[0], ["yes", "no", "word"], train=45)
+    assert dict(agent.learn(data, replace=True).earlier_corrections["bins"]) == {
+        "kept": 1,
+        "lost": 0,
+    }

@@ -42,7 +42,7 @@ def demo(
     ),
 ) -> Result:
     """Learn three domains with real models, and see the earlier ones stay intact."""
-    from cfr_ray.workflows.demo import run_demo
+    from cfr_ray.workflows.demo.steps import run_demo
 
     return run_demo(agent, data)
 
@@ -104,7 +104,7 @@ def ask(
 @command(app)
 def predict(
     agent: Agent,
-    file: Annotated[str, Argument(help="Rows to answer. Of a folder, its test rows.")],
+    file: Annotated[str, Argument(help="Rows to answer. For a folder, its test rows.")],
     out: Annotated[str, Option(metavar="F.jsonl", help="Where to write a line per row.")],
     route_only: Annotated[bool, Option("--route-only", help="Choose experts only.")] = False,
     expert: ExpertOption = "auto",
@@ -214,7 +214,7 @@ def compare(
     ] = None,
     learning_rates: Annotated[
         str | None,
-        Option(metavar="R,R", help="The grid that each method picks from, on validation rows."),
+        Option(metavar="R,R", help="Rates to try. Each method takes its best on validation rows."),
     ] = None,
 ) -> Result:
     """Measure the method beside its alternatives. No release is made."""
@@ -234,7 +234,7 @@ def report(
     agent: Agent,
     out: Annotated[str, Option(metavar="F.html", help="Where to write the page.")],
     mistakes: Annotated[
-        int, Option(metavar="N", help="Copy each domain's N worst test rows into it.")
+        int, Option(metavar="N", help="Include each domain's N worst test rows.")
     ] = 0,
     release: ReleaseOption = "champion",
 ) -> Result:
@@ -290,7 +290,7 @@ def forget(
     agent: Agent,
     name: str,
     purge: Annotated[
-        bool, Option("--purge", help="Also delete it, ending every release that holds it.")
+        bool, Option("--purge", help="Also delete its files. Releases that hold it end.")
     ] = False,
 ) -> Result:
     """Release the agent as if it had never learned a domain."""

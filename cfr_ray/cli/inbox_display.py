@@ -47,9 +47,9 @@ def _domains(result: Inbox) -> None:
         for name, d in result.drift.items()
     ]
     rows += [[name, n] for name, n in result.corrections.items() if name not in result.drift]
-    table(["Domain", "Corrections", "Requests", "Far, %", "Turned away, %", "Drifted"], rows)
+    table(["Domain", "Corrections", "Requests", "Unusual, %", "Turned away, %", "Drifted"], rows)
     for drift in list(result.drift.values())[:1]:
-        say(f"Of a domain's own unseen rows, {drift.expected:g}% are far.")
+        say(f"Unusual requests are unlike their domain. Up to {drift.expected:g}% is normal.")
     if result.learned:
         say(f"Corrections and labels that are already learned: {result.learned:,}.")
 

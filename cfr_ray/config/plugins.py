@@ -5,9 +5,18 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib.metadata import EntryPoint, entry_points
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from cfr_ray.errors import SettingsError
+
+Base = TypeVar("Base")
+
+
+def with_defaults(plugin: Any, base: type[Base]) -> Base:
+    """Give an object from another package the defaults of a base class that it does not extend."""
+    if not isinstance(plugin, base):
+        plugin.__class__ = type(type(plugin).__name__, (type(plugin), base), {})
+    return cast(Base, plugin)
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,12 @@
-"""Where settings come from: a preset or file, the agent's defaults, and overrides."""
+"""What one call asks for, laid over the agent's defaults."""
 
-import copy
-import difflib
-import os
 import shlex
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from importlib import resources
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
-import yaml
-from pydantic import ValidationError
-
+from cfr_ray.config.files import Config, read_config, without_presets_model
 from cfr_ray.config.lifetimes import (
     UNUSED_BY_METHOD,
     WITHOUT_HEADS,
@@ -20,28 +14,11 @@ from cfr_ray.config.lifetimes import (
     lasts,
     plain_key,
 )
-from cfr_ray.config.settings import ColumnRole, RouterSettings, Settings
+from cfr_ray.config.settings import Settings
+from cfr_ray.config.values import ANY_METHOD, exact_epochs, flatten, with_values
 from cfr_ray.errors import SettingsError
 
-Config = str | os.PathLike[str] | Settings | None
-"""A preset's name, a YAML file, or settings of which only the fields given count."""
-
-_PRESETS = resources.files("cfr_ray.config") / "presets"
 _EMBEDDERS = ("router.text_embedder", "router.image_embedder")
-_ANY_METHOD = Settings(router=RouterSettings(reject_rate=0))
-_MAX_CONFIG_BYTES = 2**20
-
-
-def preset_names() -> list[str]:
-    return sorted(file.name.removesuffix(".yaml") for file in _PRESETS.iterdir())
-
-
-def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, Mapping) and prefix.count(".") < 4:
-            yield from flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
 
 
 @dataclass(frozen=True)
@@ -55,10 +32,10 @@ class RequestedSettings:
     def of(
         cls, config: Config = None, overrides: Mapping[str, Any] | None = None
     ) -> "RequestedSettings":
-        requested = cls(_read(config), _exact_epochs(dict(flatten(overrides or {}))))
+        requested = cls(read_config(config), exact_epochs(dict(flatten(overrides or {}))))
         if "preset" in requested.overrides:
             raise SettingsError("preset: no such setting. Name a preset with --config.")
-        with_values(_ANY_METHOD, requested.config | requested.overrides)
+        with_values(ANY_METHOD, requested.config | requested.overrides)
         return requested
 
     def for_command(self, command: str) -> "RequestedSettings":
@@ -95,14 +72,14 @@ class RequestedSettings:
         """The defaults that a first `learn` leaves with the agent."""
         values = dict(self.config)
         if "preset" not in values:
-            spec = with_values(_ANY_METHOD, values | self.overrides).spec
-            preset = _read(spec.presets[has_gpu()])
+            spec = with_values(ANY_METHOD, values | self.overrides).spec
+            preset = read_config(spec.presets[has_gpu()])
             values = preset | without_presets_model(values, preset)
         lasting = self.lasting
         if lasting.get("method", values["method"]) != values["method"] and "preset" in self.config:
             raise SettingsError(f"method: preset {values['preset']} is for {values['method']}.")
         values |= without_presets_model(lasting, values)
-        off = {} if with_values(_ANY_METHOD, values).spec.has_heads else WITHOUT_HEADS
+        off = {} if with_values(ANY_METHOD, values).spec.has_heads else WITHOUT_HEADS
         return with_values(Settings(), off | values)
 
     def sets(self, key: str, domain: str) -> bool:
@@ -113,15 +90,12 @@ class RequestedSettings:
         """Return the settings of this call, and the agent's defaults after it."""
         self._refuse_unused_by(defaults)
         config = {} if new else self.config
-        fixed = fixed_keys(defaults)
         if not new:
             self._refuse_changes(defaults, config)
-        free = {k: v for k, v in (config | self.overrides).items() if not k.startswith(fixed)}
-        lasting = {k: v for k, v in self.lasting.items() if not k.startswith(fixed)}
-        settings = with_values(defaults, free)
+        settings = with_unfixed(defaults, config | self.overrides)
         if not settings.spec.has_heads:
             _refuse_heads(settings)
-        return settings, with_values(defaults, lasting)
+        return settings, with_unfixed(defaults, self.lasting)
 
     def _refuse_changes(self, agent: Settings, config: dict[str, Any]) -> None:
         """Refuse another value for a setting that the agent's first release fixed."""
@@ -130,7 +104,7 @@ class RequestedSettings:
             asked = config | without_presets_model(self.overrides, config)
         asked = {key: value for key, value in asked.items() if key.startswith(fixed_keys(agent))}
         fixed = dict(flatten(agent.model_dump()))
-        wanted = dict(flatten(with_values(_ANY_METHOD, asked).model_dump()))
+        wanted = dict(flatten(with_values(ANY_METHOD, asked).model_dump()))
         for key in ("backbone.model", *_EMBEDDERS):
             if wanted[key] and (folder := Path(wanted[key]).expanduser()).is_dir():
                 wanted[key] = str(folder.resolve())
@@ -185,10 +159,10 @@ def fixed_keys(settings: Settings) -> tuple[str, ...]:
     return "method", "backbone.", *_EMBEDDERS, *settings.spec.fixed
 
 
-def _exact_epochs(values: dict[str, Any]) -> dict[str, Any]:
-    """Setting `train.epochs` turns `train.min_steps` off, unless that is set beside it."""
-    keys = (key.removesuffix("epochs") for key in values if key.endswith("train.epochs"))
-    return {f"{key}min_steps": 0 for key in keys} | values
+def with_unfixed(settings: Settings, values: Mapping[str, Any]) -> Settings:
+    """Apply these values, but for those that the agent's first release fixed."""
+    fixed = fixed_keys(settings)
+    return with_values(settings, {k: v for k, v in values.items() if not k.startswith(fixed)})
 
 
 def _refuse_heads(settings: Settings) -> None:
@@ -197,80 +171,3 @@ def _refuse_heads(settings: Settings) -> None:
         own = plain_key(key)
         if own != "train.min_steps" and value != WITHOUT_HEADS.get(own, value):
             raise SettingsError(f"{key}: {settings.spec.title} takes only {WITHOUT_HEADS[own]}.")
-
-
-def without_presets_model(values: dict[str, Any], preset: dict[str, Any]) -> dict[str, Any]:
-    """A preset's image size and revision are its own model's, so another model drops them."""
-    if values.get("backbone.model", preset["backbone.model"]) == preset["backbone.model"]:
-        return values
-    return {"backbone.image_size": None, "backbone.revision": None} | values
-
-
-def _read(config: Config) -> dict[str, Any]:
-    if config is None:
-        return {}
-    if isinstance(config, Settings):
-        return _exact_epochs(dict(flatten(config.model_dump(exclude_unset=True))))
-    name = os.fspath(config)
-    if name in preset_names():
-        # A preset's file names its own preset, so its path or a copy of it means the same.
-        preset = yaml.safe_load((_PRESETS / f"{name}.yaml").read_bytes())
-        return _exact_epochs(dict(flatten(preset)))
-    try:
-        with open(name, "rb") as file:
-            text = file.read(_MAX_CONFIG_BYTES + 1)
-        if len(text) > _MAX_CONFIG_BYTES or any(
-            isinstance(event, yaml.AliasEvent) for event in yaml.parse(text)
-        ):
-            raise SettingsError(f"{name}: a config file is under 1 MiB, and has no YAML aliases.")
-        loaded = yaml.safe_load(text) or {}
-    except OSError as error:
-        raise SettingsError(
-            f"{name}: neither a preset ({', '.join(preset_names())}) nor a readable file "
-            f"({error.strerror})."
-        ) from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise SettingsError(f"{name}: not valid YAML: {error}") from None
-    if not isinstance(loaded, dict):
-        raise SettingsError(f"{name}: expected settings, such as `train: {{epochs: 2}}`.")
-    values = _exact_epochs(dict(flatten(loaded)))
-    if "preset" not in values:
-        return values
-    if values["preset"] not in preset_names():
-        raise SettingsError(f"{name}: preset must be one of {', '.join(preset_names())}.")
-    preset = _read(values["preset"])
-    return preset | without_presets_model(values, preset)
-
-
-def with_values(settings: Settings, values: Mapping[str, Any]) -> Settings:
-    tree = copy.deepcopy(settings.model_dump())
-    known = [*dict(flatten(Settings().model_dump()))]
-    known += [f"data.columns.{role}" for role in get_args(ColumnRole)]
-    for key, value in values.items():
-        if key == "preset":
-            continue
-        if (own := plain_key(key)) != key:
-            checked = dict(flatten(with_values(_ANY_METHOD, {own: value}).model_dump()))
-            tree["domains"][key.removeprefix("domains.")] = checked.get(own, value)
-            continue
-        if key not in known and not key.startswith("data.roles."):
-            close = difflib.get_close_matches(key, known, 1)
-            close = [f"{key}.SPEAKER=user"] if key == "data.roles" else close
-            hint = f"Did you mean {close[0]}?" if close else "docs/settings.md lists them."
-            raise SettingsError(f"{key}: no such setting. {hint}")
-        *sections, leaf = key.split(".", 2)
-        branch = tree
-        for section in sections:
-            branch = branch[section]
-        branch[leaf] = os.fspath(value) if isinstance(value, os.PathLike) else value
-    try:
-        return Settings.model_validate(tree)
-    except ValidationError as error:
-        lines = [
-            f"{'.'.join(map(str, each['loc']))}: {message}, not {each['input']!r:.80}."
-            if each["loc"]
-            else f"{message}."
-            for each in error.errors()
-            for message in [each["msg"].removeprefix("Value error, ")]
-        ]
-        raise SettingsError("\n".join(lines)) from None

@@ -76,7 +76,7 @@ class BackboneSettings(Section):
     revision: str | None = None
     """A branch, tag or commit. The first release pins the commit."""
     image_size: PositiveInt | None = None
-    """Pixels a side. Null is the model's own size."""
+    """The side of an image in pixels. Null is the model's own size."""
     tiling: bool = False
     """Cut large images into tiles, where the model can. It costs many times the tokens."""
     max_tokens: PositiveInt = 2048
@@ -195,11 +195,11 @@ class RouterSettings(Section):
     text_embedder_revision: str | None = None
     """A branch, tag or commit. The first release pins the commit."""
     image_embedder: str | None = "facebook/dinov2-small"
-    """The same for the `image` view: a vision transformer."""
+    """A vision transformer that gives the `image` view. Null is the backbone."""
     image_embedder_revision: str | None = None
-    """The same for the image embedder."""
+    """The image embedder's branch, tag or commit."""
     image_embedder_size: PositiveInt = 224
-    """Pixels a side for the image embedder."""
+    """The side of an image for the image embedder, in pixels."""
     ridge: PositiveFloat = 0.1
     """Ridge: the λ of W = (G + λI)⁻¹P."""
     view: Literal["prompt", "text", "image"] = "prompt"
@@ -209,7 +209,7 @@ class RouterSettings(Section):
     own_share: float = Field(default=0.3, ge=0)
     """Gaussian: the weight of a domain's own covariance beside the pooled one."""
     small_domain_bonus: float = Field(default=3.0, ge=0)
-    """Gaussian: a domain's cost falls by this, divided by its rows. With embedders, by twice."""
+    """Gaussian: lowers a domain's cost by this over its rows, or twice that with embedders."""
     reject_rate: float = Field(default=0.02, ge=0, le=0.5)
     """The share of a domain's own rows that may be turned away as unfamiliar. 0 turns none away."""
     unfamiliar: Literal["refuse", "base"] = "refuse"
@@ -258,9 +258,9 @@ class GenerateSettings(Section):
     max_experts: int = Field(default=16, ge=2)
     """Most experts that one process keeps in memory."""
     cache_tokens: PositiveInt | None = None
-    """Room for the prompts and answers in progress. Null is up to half of the free memory."""
+    """The key-value cache's size in tokens. Null is up to half of the free memory."""
     prefill_tokens: PositiveInt | None = None
-    """New prompts' tokens in a step of one running answer. Null is 48 on a CPU, 512 on a GPU."""
+    """Prompt tokens read per step beside one running answer. Null is 48, or 512 on a GPU."""
 
 
 class DataSettings(Section):
@@ -275,7 +275,7 @@ class DataSettings(Section):
     lists: Literal["auto", "accepted", "labels", "json"] = "auto"
     """A list of answers is several accepted ones, labels that all apply, or one JSON answer."""
     option_number: Literal["auto", "from-0", "from-1", "text"] = "auto"
-    """A number that answers a row with options counts them from 0 or 1, or is an option's text."""
+    """How a numeric answer names an option: counted from 0, counted from 1, or by its text."""
     question: str | None = None
     """The question for rows that have none, such as images in class folders."""
     images: str | None = None
@@ -334,7 +334,7 @@ class ServeSettings(Section):
     downscale_seconds: float = Field(default=300, ge=0)
     """How long a replica must be spare before it is removed."""
     poll_seconds: PositiveFloat = 2
-    """Time between looks at the alias."""
+    """How often replicas check for a new champion."""
     allow_no_key: bool = False
     """Answer beyond loopback without CFR_API_KEY."""
     hosts: TextList = ()
@@ -346,7 +346,7 @@ class ServeSettings(Section):
     upstream: str | None = None
     """A vLLM server's URL, which then generates in place of the backbone."""
     upstream_dir: str | None = None
-    """For adapters: a folder that has this path for that server too. Null is one in the cache."""
+    """A folder for adapters, at the same path for vLLM. Null is one in the cache."""
     log: str | None = Field(default=None, min_length=1)
     """A folder or URI that keeps each request, its answer and any feedback. Null keeps none."""
     log_days: PositiveFloat = 30

@@ -145,7 +145,7 @@ class Checker:
                 example = next(c.problems.first(NO_ANSWER) for c in split if c.problems).message
                 cause = example.partition(": ")[2].partition(". ")[0]
                 self._warnings.append(
-                    f"{_title(sources)}: not tested on, having no answers ({cause})."
+                    f"{_title(sources)}: it has no answers, so it is not tested on ({cause})."
                 )
                 continue
             for other in held_out[position + 1 :]:
@@ -192,7 +192,7 @@ class Checker:
         elif len(seen := test.take(np.flatnonzero(np.isin(test.prompts, train.prompts)))):
             places = "; ".join(sample.place for sample in islice(seen, 5))
             warn(
-                "test rows that also occur in training, which flatters the score: "
+                "test rows that also occur in training, which inflates the score: "
                 f"{len(seen):,} of {len(test):,} ({places})"
             )
 

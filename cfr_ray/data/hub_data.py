@@ -26,6 +26,6 @@ def download(location: Location) -> Location:
         )
     except (OSError, ValueError) as error:
         raise DataError(
-            f"{location}: the hub does not give it out ({reason_for(error)})."
+            f"{location}: the hub refuses to download it ({reason_for(error)})."
         ) from None
     return Location.of(folder) / (part or "")

@@ -130,17 +130,15 @@ class Rows:
         return [Shard(part, rows.samples, rows.distinct_images) for part, rows in parts]
 
     def _groups(self) -> np.ndarray:
-        """Per row, the lowest of all the subjects that links join to its own (union-find)."""
-        parents: dict[int, int] = {}
+        """For each row, the lowest of all the subjects that links join to its own."""
+        if not len(self.links):
+            return np.asarray(self.subjects, np.uint64)
+        from scipy.sparse import coo_array, csgraph
 
-        def root(subject: int) -> int:
-            while (parent := parents.get(subject)) is not None:
-                parents[subject] = parents.get(parent, parent)
-                subject = parent
-            return subject
-
-        for pair in self.links:
-            low, high = sorted(map(root, pair))
-            if low != high:
-                parents[high] = low
-        return np.array([*map(root, self.subjects.tolist())], np.uint64)
+        links = np.array([*self.links], np.uint64)
+        subjects = np.union1d(links, self.subjects)
+        ends = tuple(np.searchsorted(subjects, links.T))
+        graph = coo_array((np.ones(len(links)), ends), shape=(len(subjects),) * 2)
+        _, group = csgraph.connected_components(graph, directed=False)
+        _, first = np.unique(group, return_index=True)  # The subjects are sorted.
+        return np.asarray(subjects[first][group[np.searchsorted(subjects, self.subjects)]])

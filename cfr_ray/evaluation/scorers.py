@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from cfr_ray.config.settings import DataSettings
 from cfr_ray.data.call_text import calls_in
 from cfr_ray.data.sample import Sample
 from cfr_ray.evaluation.calls import makes_calls
@@ -44,6 +45,10 @@ class Scorer:
 
     name: str = "exact"
     tolerance: float = 0.0
+
+    @classmethod
+    def of(cls, data: DataSettings) -> "Scorer":
+        return cls(data.scorer, data.tolerance)
 
     @property
     def is_loose(self) -> bool:

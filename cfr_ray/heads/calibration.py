@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 FEWEST_ROWS = 20
-_ROUNDS, _PENALTY = 30, 0.01
+_PENALTY = 0.01
 
 
 class Calibration(NamedTuple):
@@ -15,20 +15,24 @@ class Calibration(NamedTuple):
 
     @classmethod
     def fit(cls, evidence: np.ndarray, marks: np.ndarray) -> "Calibration | None":
-        """On rows that the expert has not seen. Evidence of 0 means that it is torn.
+        """Fit it on held-out rows. Evidence of 0 means that the expert is undecided.
 
-        Two made-up rows say that a torn expert is right half of the time. Without them, one that
-        got every row right would be sure of everything.
+        Two extra rows say that an undecided expert is right half of the time. Without them, an
+        expert that got every row right would be sure of everything.
         """
+        from sklearn.linear_model import LogisticRegression  # It takes a second to import.
+
         if len(marks) < FEWEST_ROWS:
             return None
         rows = np.stack([np.append(evidence, [0, 0]), np.ones(len(marks) + 2)], 1)
         targets = np.append((marks * len(marks) + 1) / (len(marks) + 2), [0, 1])
-        weights = np.zeros(2)
-        for _ in range(_ROUNDS):  # Newton's method.
-            chances = (1 + np.tanh(rows @ weights / 2)) / 2
-            curvature = (rows.T * chances * (1 - chances)) @ rows + _PENALTY * np.eye(2)
-            weights -= np.linalg.solve(curvature, rows.T @ (chances - targets) + _PENALTY * weights)
+        # A target between 0 and 1 is a right row and a wrong one, weighted by it.
+        model = LogisticRegression(
+            C=1 / _PENALTY, fit_intercept=False, solver="newton-cholesky", tol=1e-10
+        )
+        is_right = np.repeat([True, False], len(rows))
+        model.fit(np.vstack([rows, rows]), is_right, np.append(targets, 1 - targets))
+        (weights,) = model.coef_
         if weights[0] < 0:
             return cls(0.0, math.log(targets.mean() / (1 - targets.mean())))
         return cls(*weights.tolist())

@@ -8,7 +8,7 @@ import numpy as np
 import safetensors.numpy
 
 from cfr_ray.data.weights import Files
-from cfr_ray.heads.answer_set import key_of
+from cfr_ray.heads.training_labels import key_of
 from cfr_ray.routing.moments import MOMENTS_FILE, Features, Moments, PackedMoments, dump_moments
 
 _MOMENTS, _SUMS, _NAMES = "head-moments.safetensors", "head-sums.safetensors", "head-answers.json"

@@ -9,7 +9,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, Literal
 
 from cfr_ray.errors import InputError
-from cfr_ray.models.grammars import JSON_OPTIONS
+from cfr_ray.models.prompts.grammars import JSON_OPTIONS
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from functools import cached_property
-from typing import TYPE_CHECKING
+from itertools import repeat
+from typing import TYPE_CHECKING, Any
 
+from cfr_ray.config.plugins import with_defaults
 from cfr_ray.data.encoded import Encoded
+from cfr_ray.errors import InputError
 from cfr_ray.inference.isolation import isolating
 from cfr_ray.inference.request import Request
 from cfr_ray.inference.routing import Routing
@@ -16,7 +20,10 @@ from cfr_ray.inference.whole_prompts import WholePrompts
 
 if TYPE_CHECKING:
     from cfr_ray.config.settings import GenerateSettings
+    from cfr_ray.data.sample import Sample
+    from cfr_ray.inference.expert_set import ExpertSet
     from cfr_ray.models.embedders import Embedders
+    from cfr_ray.routing.router import Route
 
 _TYPICAL_PROMPT = 64
 
@@ -42,7 +49,9 @@ class Engine:
     @cached_property
     def runner(self) -> ChunkedRunner:
         runner = self._load()
-        return runner if isinstance(runner, ChunkedRunner) else WholePrompts(runner)
+        if isinstance(runner, ChunkedRunner):
+            return runner
+        return WholePrompts(with_defaults(runner, Runner))
 
     @property
     def busy(self) -> bool:
@@ -57,6 +66,26 @@ class Engine:
         if request.generation is None:
             mix, sampling = request.mix, request.final_sampling
             request.generation = self.runner.prepare(request.row, mix, sampling)
+
+    def answer(
+        self,
+        rows: Sequence[Sample | Encoded],
+        expert_set: ExpertSet,
+        routes: Sequence[Route] | None = None,
+        *,
+        skip_errors: bool = False,
+        **options: Any,
+    ) -> list[Request]:
+        """Answer the rows, and return a finished request for each. `options` are a `Request`'s.
+
+        Without `routes`, they are routed first. With `skip_errors`, a row that the model cannot
+        take has its `error`, and the others are still answered.
+        """
+        pairs = zip(rows, routes or repeat(None), strict=False)
+        requests = [Request(row, expert_set, route=route, **options) for row, route in pairs]
+        with suppress(InputError) if skip_errors else nullcontext():
+            self.run(requests)
+        return requests
 
     def run(self, requests: Sequence[Request]) -> None:
         """Finish these requests, and raise the first one's error if any failed."""

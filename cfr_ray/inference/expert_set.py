@@ -10,7 +10,7 @@ import numpy as np
 
 from cfr_ray.data.weights import Mix, Weights
 from cfr_ray.errors import NotFoundError
-from cfr_ray.heads.answering import Answering
+from cfr_ray.heads.readout import Readout
 from cfr_ray.routing.conversation import with_earlier_turn
 from cfr_ray.routing.moments import Features
 from cfr_ray.routing.router import Route, Router
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 AUTO, BASE = "auto", "base"
 NEEDS_IMAGE = "I need an image to answer that."
-_PLAIN = Answering()
+_PLAIN = Readout()
 _LOWEST_LIMIT, _LIMIT_WITHOUT_EXPERT = 128, 512
 
 
@@ -38,7 +38,7 @@ class ExpertSet:
     experts: Mapping[str, Weights]
     max_tokens: int | None
     """`generate.max_tokens`. Without it, each expert has a limit of its own."""
-    answering: Mapping[str, Answering] = field(default_factory=dict)
+    readout: Mapping[str, Readout] = field(default_factory=dict)
     fallback: str | None = None
     """The reply to what is turned away. Without one, the plain backbone answers."""
     classifies: bool = False
@@ -78,12 +78,12 @@ class ExpertSet:
             return replace(route, shares={})
         return route
 
-    def answering_of(self, expert: str | None) -> Answering:
-        return self.answering.get(expert or "", _PLAIN)
+    def readout_of(self, expert: str | None) -> Readout:
+        return self.readout.get(expert or "", _PLAIN)
 
     def gives_labels(self, expert: str | None) -> bool:
         """Whether it is a head or has a closed set, and so has a label for any question."""
-        return bool(self.answering_of(expert).labels)
+        return bool(self.readout_of(expert).labels)
 
     def limit(self, route: Route) -> int:
         """The most tokens that its answer may have, unless a request says otherwise."""
@@ -93,19 +93,19 @@ class ExpertSet:
     def via(self, route: Route) -> Via:
         if route.expert is None:
             return "base" if self.needs_backbone(route) else "fallback"
-        return "head" if self.classifies or self.answering_of(route.expert).head else "lora"
+        return "head" if self.classifies or self.readout_of(route.expert).head else "lora"
 
     def needs_backbone(self, route: Route) -> bool:
         if route.expert is None:
             return not (self.fallback or route.lacks_image)
-        return not self.answering_of(route.expert).head
+        return not self.readout_of(route.expert).head
 
     def direct(self, route: Route, row: Features) -> tuple[list[str], float]:
         """Answer one row that needs no backbone.
 
         Return the possible answers with the best first, and the best one's lead over the next.
         """
-        if not (head := self.answering_of(route.expert).head):
+        if not (head := self.readout_of(route.expert).head):
             return [NEEDS_IMAGE if route.lacks_image else self.fallback or ""], 0.0
         (order,), (lead,) = head.rank(with_earlier_turn(row, np.array([route.leans])))
         return [head.answers[at] for at in order], float(lead)
@@ -126,7 +126,7 @@ class ExpertSet:
 
     def confidence(self, route: Route, evidence: float) -> float | None:
         """The chance that the expert is right, given that it is the right expert."""
-        return None if self.doubt(route) else self.answering_of(route.expert).confidence(evidence)
+        return None if self.doubt(route) else self.readout_of(route.expert).confidence(evidence)
 
     def beside_head(self, route: Route) -> Mix:
         """What generates where a head's answer will not do: its domain's LoRA, if it has one."""
@@ -134,12 +134,12 @@ class ExpertSet:
 
     def mix(self, route: Route) -> Mix:
         """A head cannot be blended, so its share goes to the other expert."""
-        shares = {n: share for n, share in route.shares.items() if not self.answering_of(n).head}
+        shares = {n: share for n, share in route.shares.items() if not self.readout_of(n).head}
         return tuple(
             (self._with_choices(name), share if len(shares) == len(route.shares) else 1.0)
             for name, share in shares.items()
         )
 
     def _with_choices(self, name: str) -> Weights:
-        choices = self.answering_of(name).choices
+        choices = self.readout_of(name).choices
         return replace(self.experts[name], choices=choices) if choices else self.experts[name]

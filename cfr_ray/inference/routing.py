@@ -83,7 +83,7 @@ class Routing:
 def _unread_images(request: Request, sample: Sample, route: Route) -> list[str]:
     """Warnings for a head, which reads only the mean of the latest turn's images, if any."""
     name, experts = route.expert, request.expert_set
-    if not (name and sample.images and experts.answering_of(name).head):
+    if not (name and sample.images and experts.readout_of(name).head):
         return []
     if not experts.router.has_images(name):
         return [f"{name} was taught no images, so its head read none of yours."]

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cfr_ray.data.encoded import Encoded
-from cfr_ray.data.weights import Mix
+from cfr_ray.data.weights import Mix, Weights
 
 if TYPE_CHECKING:
     from cfr_ray.data.sample import Sample, ToolCall
@@ -81,9 +81,8 @@ class Generation:
         return self.finish_reason == "length" and self.tokens < (self.sampling.max_tokens or 0)
 
 
-class Encoder(Protocol):
-    """If it also has `teach(rows, expert)`, that adds the expert's own probabilities to rows that
-    were encoded for training. Without it, distilling learns only the expert's answers."""
+class Encoder:
+    """A loaded backbone that turns samples into tensors and views."""
 
     def encode(
         self,
@@ -97,42 +96,56 @@ class Encoder(Protocol):
 
         `answers` adds what training needs. `past` says that the rows may soon be answered.
         """
+        raise NotImplementedError
+
+    def teach(self, rows: Sequence[Encoded], expert: Weights) -> None:
+        """Add an expert's own probabilities to rows that were encoded for training.
+
+        If it adds none, distilling learns only the expert's answers.
+        """
 
     def verify(self) -> None:
         """Raise SettingsError unless this runner computes what the model itself does."""
 
 
-class Runner(Encoder, Protocol):
+class Runner(Encoder):
     """A loaded backbone that encodes rows and answers them."""
 
     def start(self, generations: Sequence[Generation]) -> None:
         """Begin these answers: all of them or, on an exception, none."""
+        raise NotImplementedError
 
     def advance(self, generations: Sequence[Generation]) -> None:
         """Take these started answers one step on, and forget all others."""
+        raise NotImplementedError
 
 
-@runtime_checkable
-class ChunkedRunner(Encoder, Protocol):
+class ChunkedRunner(Encoder):
     """A runner that reads prompts in chunks, and admits answers by the memory that they need."""
 
     def prepare(self, row: Sample | Encoded, mix: Mix, sampling: Sampling) -> Generation:
         """All that needs no weights, such as tokenising. Any thread may call it."""
+        raise NotImplementedError
 
     def admit(self, generation: Generation) -> bool:
         """Reserve its memory. False if that has to wait for other answers to end."""
+        raise NotImplementedError
 
     def keep(self, generations: Sequence[Generation]) -> None:
         """Forget all other answers."""
+        raise NotImplementedError
 
     def step(self, tokens: int) -> int:
         """Extend each running answer, and read about so many tokens of prompts. Return their cost.
 
         An answer that fails gets its `error`.
         """
+        raise NotImplementedError
 
     def allowance(self, running: int) -> int:
         """The tokens of prompts that a step should read beside so many running answers."""
+        raise NotImplementedError
 
     def cost(self, row: Encoded) -> int:
         """Of encoding it, in tokens of a prompt."""
+        raise NotImplementedError

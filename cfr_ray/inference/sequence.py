@@ -17,7 +17,7 @@ from cfr_ray.inference.sampling import Sampler
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
-    from cfr_ray.models.prompts import Prompter
+    from cfr_ray.models.prompts.prompter import Prompter
 
 NO_TOOLS = "The model's chat template has no tools, so their descriptions were left out."
 FIRST_CALL_ONLY = "The model made several calls. Only the first is given."

@@ -4,17 +4,26 @@ from collections.abc import Sequence
 
 from cfr_ray.data.encoded import Encoded
 from cfr_ray.data.sample import Sample
-from cfr_ray.data.weights import Mix
+from cfr_ray.data.weights import Mix, Weights
 from cfr_ray.errors import InputError
 from cfr_ray.inference.isolation import isolating
-from cfr_ray.inference.runner import Generation, Runner, Sampling
+from cfr_ray.inference.runner import ChunkedRunner, Generation, Runner, Sampling
 
 
-class WholePrompts:
+class WholePrompts(ChunkedRunner):
     def __init__(self, runner: Runner) -> None:
-        self._runner, self.encode, self.verify = runner, runner.encode, runner.verify
+        self._runner = runner
         self._new: list[Generation] = []
         self._started: list[Generation] = []
+
+    def encode(self, samples: Sequence[Sample], **options: bool) -> list[Encoded]:
+        return self._runner.encode(samples, **options)
+
+    def teach(self, rows: Sequence[Encoded], expert: Weights) -> None:
+        self._runner.teach(rows, expert)
+
+    def verify(self) -> None:
+        self._runner.verify()
 
     def prepare(self, row: Sample | Encoded, mix: Mix, sampling: Sampling) -> Generation:
         if sampling.must_call:

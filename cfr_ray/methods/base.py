@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
+
+from cfr_ray.config.plugins import with_defaults
+from cfr_ray.errors import InputError
 
 if TYPE_CHECKING:
     import torch
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
     from cfr_ray.data.weights import Files, Weights
     from cfr_ray.inference.expert_set import ExpertSet
     from cfr_ray.inference.runner import ChunkedRunner, Runner
+    from cfr_ray.models.memory import Footprint
     from cfr_ray.routing.moments import Features
     from cfr_ray.training.trainable import TrainableModel
 
@@ -42,40 +46,45 @@ class TrainingData:
     """A row's loss should be 0 once it is answered right, which ends the training."""
 
 
-class Method(Protocol):
-    """A method bound to a backbone. Making one loads no weights.
+class Method:
+    """A method that is bound to a backbone. Making one loads no weights."""
 
-    If it also has `footprint(device) -> Footprint`, `learn` checks first that the memory suffices.
-    With `merge(experts by name) -> Files`, its experts can be merged.
-    """
+    @property
+    def notice(self) -> str | None:
+        """What a user should know of how the backbone is run."""
+        return None
 
     def inspect(self, sample: Sample, *, answers: bool) -> None:
         """Raise DataError if the backbone cannot take this sample. Its images may be unread."""
 
     def import_adapter(self, files: Files) -> tuple[Files, list[str]]:
-        """An expert from elsewhere in this method's form, and warnings. Raises InputError."""
+        """Return an expert from elsewhere in this method's form, and warnings."""
+        raise InputError(
+            "--adapter is for method cf-router: this method's experts are not adapters."
+        )
+
+    def merge(self, experts: Mapping[str, Files]) -> Files:
+        """Return one expert in place of these."""
+        raise InputError("This agent's method cannot merge experts.")
 
     def image_bytes(self, device: torch.device) -> int:
         """The most that one encoded image takes in the cache."""
+        return 0
 
-    def runner(self, device: torch.device) -> Runner | ChunkedRunner: ...
+    def footprint(self, device: torch.device) -> Footprint | None:
+        """The memory that it needs. If this is known, `learn` checks first that there is room."""
+        return None
 
-    def import_for_training(self) -> None:
-        """Import what `trainable` needs. A worker calls it while the data is being checked."""
+    def runner(self, device: torch.device) -> Runner | ChunkedRunner:
+        raise NotImplementedError
 
     def trainable(
         self, settings: Settings, data: TrainingData, device: torch.device, dtype: torch.dtype
     ) -> TrainableModel:
         """`settings` are the domain's, which may differ from the method's in `train` and `data`."""
-
-
-Build = Callable[
-    [Method, "Settings", TrainingData, "torch.device", "torch.dtype"], "TrainableModel"
-]
-"""Another way to make the model that trains. After the method come `trainable`'s arguments."""
+        raise NotImplementedError
 
 
 def load_method(settings: Settings) -> Method:
     """This imports torch and transformers."""
-    method: Method = settings.spec.load(settings)
-    return method
+    return with_defaults(settings.spec.load(settings), Method)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from cfr_ray.errors import SettingsError
-from cfr_ray.models.family import Seen, family_of
+from cfr_ray.models.families.family import Seen, family_of
 from cfr_ray.models.language_model import LanguageModel
 
 

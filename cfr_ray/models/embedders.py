@@ -55,7 +55,8 @@ class Embedders:
         if self.settings.text_embedder:
             texts = self._embed_texts({text for talk in talks for text in talk.texts.values()})
             for row, talk in zip(rows, talks, strict=True):
-                row |= {view: texts[text] for view, text in talk.texts.items()} | talk.flags
+                row |= {view: texts[text] for view, text in talk.texts.items()}
+                row |= talk.last_turn.as_columns()
                 if "topic" in row and (self._general_requests @ row["text"]).max() >= SAME_REQUEST:
                     del row["topic"]
         if self.settings.image_embedder:

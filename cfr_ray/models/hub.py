@@ -129,7 +129,7 @@ class ModelSource:
         elif not folder.is_dir():
             raise SettingsError(
                 f"{where}: cannot load {folder}. This agent was taught on a model in a folder, "
-                f"and that is no folder here. Set {self.variable} to a copy of it."
+                f"and that folder is missing. Set {self.variable} to a copy of it."
             )
         # A folder with no weights still gives a tokenizer, which is all that `--upstream` needs.
         elif self.digest(folder) not in (None, self.revision):
@@ -154,7 +154,7 @@ class ModelSource:
         except (OSError, ValueError) as error:
             raise SettingsError(
                 f"{self.setting}: {model} is neither a folder nor a model that the Hugging Face "
-                f"hub gives out ({reason_for(error)})."
+                f"hub offers ({reason_for(error)})."
             ) from None
         return snapshot.name
 

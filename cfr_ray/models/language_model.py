@@ -10,7 +10,7 @@ import transformers
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from cfr_ray.models.family import Family, Seen
+from cfr_ray.models.families.family import Family, Seen
 
 _TOKENS_WORTH_A_PASS = 64
 _MOST_PACKED, _WORTH_PACKING = 1024, 0.8

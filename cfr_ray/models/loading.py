@@ -9,7 +9,7 @@ from torch import nn
 
 from cfr_ray.config.settings import BackboneSettings, DType
 from cfr_ray.models.backbone import linear_layers
-from cfr_ray.models.family import family_of
+from cfr_ray.models.families.family import family_of
 from cfr_ray.models.hardware import inference_dtype, total_bytes, training_dtype
 from cfr_ray.models.hub import pretrained
 from cfr_ray.models.memory import Footprint

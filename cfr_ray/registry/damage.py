@@ -29,7 +29,10 @@ def is_damaged(release: Release, domain: Domain) -> bool:
 
 def _parts(release: Release, everything: bool) -> Iterator[tuple[str, str, str]]:
     manifest = release.manifest
-    yield manifest.router, "the router", ", or solve it again (cfr reroute)"
+    if release.stores_router:
+        yield manifest.router, "the router", ", or solve it again (cfr reroute)"
+    else:
+        everything = True
     if manifest.shared:
         yield manifest.shared, "the shared weights", ""
     for domain in manifest.domains:
@@ -44,8 +47,8 @@ def _parts(release: Release, everything: bool) -> Iterator[tuple[str, str, str]]
 
 def _files(domain: Domain, everything: bool) -> Iterator[tuple[str, str]]:
     yield domain.expert, f"the expert {domain.name}"
-    if domain.answering and domain.is_trained:
-        yield domain.answering, f"the expert {domain.name}"
+    if domain.readout and domain.is_trained:
+        yield domain.readout, f"the expert {domain.name}"
     if everything:
         yield domain.moments, f"the moments of {domain.name}"
         for digest in (digest for t in domain.tests for digest in (t.features, t.answers)):

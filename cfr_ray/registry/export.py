@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cfr_ray.data.weights import Files
 from cfr_ray.errors import InputError, NotFoundError, StorageError
-from cfr_ray.registry.artifacts import Artifacts, DiskShelf
+from cfr_ray.registry.artifacts import Artifacts, DiskShelf, checksum
 from cfr_ray.registry.home import EXPORT_FILE
 from cfr_ray.registry.manifest import MANIFEST_FILE, Manifest, Release
 from cfr_ray.registry.migration import Surroundings
@@ -19,7 +19,7 @@ def _folders(manifest: Manifest) -> dict[str, str]:
     """What answering needs, by folder. Moments and test records stay behind."""
     folders = {f"experts/{domain.name}": domain.expert for domain in manifest.domains}
     folders |= {
-        f"answering/{d.name}": d.answering for d in manifest.domains if d.answering and d.is_trained
+        f"answering/{d.name}": d.readout for d in manifest.domains if d.readout and d.is_trained
     }
     return (
         folders
@@ -32,10 +32,14 @@ def write_export(release: Release, agent: str, target: Path) -> None:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} exists and is not an empty folder.")
     draft = target.with_name(f".{target.name}.{os.urandom(4).hex()}")
+    router = release.router()  # If it is solved again, its last bits may differ.
+    checksums = {"router": checksum(router.dump()), "router_sha256": router.sha256}
+    manifest = release.manifest.model_copy(update=checksums)
     try:
-        for folder, checksum in _folders(release.manifest).items():
-            DiskShelf(draft).write(folder, release.artifacts.read(checksum, folder))
-        (draft / MANIFEST_FILE).write_bytes(release.manifest.dump()[MANIFEST_FILE])
+        for folder, digest in _folders(manifest).items():
+            files = router.dump() if folder == "router" else release.artifacts.read(digest, folder)
+            DiskShelf(draft).write(folder, files)
+        (draft / MANIFEST_FILE).write_bytes(manifest.dump()[MANIFEST_FILE])
         (draft / EXPORT_FILE).write_text(json.dumps({"agent": agent, "release": release.number}))
         draft.rename(target)
     finally:
@@ -75,7 +79,7 @@ class Export:
 
     def release(self, reference: int | str) -> Release:
         files = {MANIFEST_FILE: (self.folder / MANIFEST_FILE).read_bytes()}
-        folders = {checksum: folder for folder, checksum in _folders(Manifest.load(files)).items()}
+        folders = {digest: folder for folder, digest in _folders(Manifest.load(files)).items()}
         artifacts = Artifacts(_NamedShelf(self.folder, folders), "")
         manifest = Manifest.load(files, Surroundings(partial(artifacts.read, what="an artifact")))
-        return Release(self.number(reference), manifest, artifacts)
+        return Release(self.number(reference), manifest, artifacts, is_export=True)

@@ -9,6 +9,7 @@ from cfr_ray.registry.damage import require_whole
 from cfr_ray.registry.deleting import end_release, make_room, sweep
 from cfr_ray.registry.manifest import Release
 from cfr_ray.registry.review import WAITING
+from cfr_ray.registry.routers import restore_router
 from cfr_ray.registry.store import CHALLENGER, CHAMPION, ENDED_TAG, Registry, versions
 from cfr_ray.results import Collected, ReleaseSummary
 
@@ -63,6 +64,7 @@ def promote(registry: Registry, reference: int | str) -> Release:
     """Move `champion`, as MLflow's own pages do. A newer challenger goes on waiting."""
     release = registry.release(reference)
     require_whole(release)
+    restore_router(release)
     is_newest = release.number >= registry.number(CHALLENGER)
     move(registry, release.number, (CHAMPION, CHALLENGER) if is_newest else (CHAMPION,))
     end_wait(registry, release.number, "Promoted")
@@ -82,6 +84,7 @@ def rollback(registry: Registry) -> Release:
         return champion
     previous = _previous(registry, champions)
     require_whole(previous)
+    restore_router(previous)
     # Only the third write changes what readers see: with no challenger, they take the champion.
     remember(registry, champions[:-1])
     registry.point(CHALLENGER, None)

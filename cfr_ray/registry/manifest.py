@@ -14,12 +14,12 @@ from cfr_ray.data.sources import Source
 from cfr_ray.data.weights import Files, Weights
 from cfr_ray.errors import NotFoundError, StorageError
 from cfr_ray.evaluation.record import HeldOut, Score
-from cfr_ray.heads.answering import Answering
+from cfr_ray.heads.readout import Readout
 from cfr_ray.inference.expert_set import ExpertSet
 from cfr_ray.registry.artifacts import Artifacts
 from cfr_ray.registry.migration import FORMAT, Surroundings, migrated_manifest
 from cfr_ray.results import Corrections
-from cfr_ray.routing.router import Router
+from cfr_ray.routing.router import Router, solve_stored
 
 MANIFEST_FILE = "manifest.json"
 
@@ -109,7 +109,7 @@ class Domain(BaseModel, frozen=True):
     tests: tuple[StoredTest, ...] = ()
     score: Score | None = None
     description: str | None = None
-    answering: str | None = None
+    readout: str | None = None
     """Its head or closed set, and its calibration."""
     by_head: bool = False
     parts: dict[str, Part] = {}
@@ -127,7 +127,7 @@ class Domain(BaseModel, frozen=True):
     @property
     def expert(self) -> str:
         """The checksum that names its expert: of its weights, or else of its head."""
-        checksum = self.weights or self.answering
+        checksum = self.weights or self.readout
         assert checksum is not None
         return checksum
 
@@ -172,7 +172,7 @@ class Manifest(BaseModel, frozen=True):
             *filter(None, (self.router, self.shared)),
             *(t.corrections.kept for t in trainings if t.corrections and t.corrections.kept),
             *(digest for domain in self.domains for digest in (domain.expert, domain.moments)),
-            *(domain.answering for domain in self.domains if domain.answering),
+            *(domain.readout for domain in self.domains if domain.readout),
             *(digest for test in tests for digest in (test.features, test.answers)),
         }
 
@@ -193,6 +193,7 @@ class Release:
     number: int
     manifest: Manifest
     artifacts: Artifacts
+    is_export: bool = False
 
     @property
     def stages(self) -> tuple[Stage, ...]:
@@ -224,7 +225,7 @@ class Release:
             self.router(),
             {domain.name: self.expert(domain) for domain in manifest.domains},
             manifest.settings.generate.max_tokens,
-            {domain.name: self.answering(domain) for domain in manifest.domains},
+            {domain.name: self.readout(domain) for domain in manifest.domains},
             manifest.settings.router.refusal,
             manifest.settings.spec.classifies,
             tuple(
@@ -235,14 +236,22 @@ class Release:
             {domain.name for domain in manifest.domains if domain.needs_image},
         )
 
+    @property
+    def stores_router(self) -> bool:
+        """Only a release that may soon be served stores it. The moments give it again."""
+        return self.is_export or self.manifest.router in self.artifacts.checksums()
+
     def router(self) -> Router:
+        if not self.stores_router:
+            moments = {domain.name: self.moments(domain) for domain in self.manifest.domains}
+            return solve_stored(moments, self.manifest.settings)
         files = self.artifacts.read(self.manifest.router, "the router")
         return Router.load(files, self.manifest.settings.router)
 
-    def answering(self, domain: Domain) -> Answering:
-        if domain.answering is None:
-            return Answering()
-        return Answering.load(self.artifacts.read(domain.answering, f"the expert {domain.name}"))
+    def readout(self, domain: Domain) -> Readout:
+        if domain.readout is None:
+            return Readout()
+        return Readout.load(self.artifacts.read(domain.readout, f"the expert {domain.name}"))
 
     def expert(self, domain: Domain) -> Weights:
         weights, shared = self.artifacts.weights, self.manifest.shared

@@ -157,6 +157,7 @@ def _domain(
         )
     return old | {
         "trainings": trainings,
+        "readout": old.get("answering"),
         "weights": old["expert"] if has_weights else None,
         "needs_image": _needs_image(old, around),
         "longest_answer": _UNMEASURED_ANSWER if has_weights else 0,

@@ -33,7 +33,7 @@ def review(manifest: Manifest, champion: Release | None) -> Verdict:
     faults, falls = [], {}
     for name, before, after in _accuracies(manifest, champion):
         if after is None:
-            faults.append(f"{name} can no longer be scored, since its test set is out of reach")
+            faults.append(f"{name} can no longer be scored, since its test file cannot be read")
         elif (fall := before - after) > _ROUNDING:
             text = f"{name} fell from {before:.1f} to {after:.1f}"
             falls[text] = fall
@@ -80,7 +80,7 @@ def _accuracies(
 def _fault_of_expert(domain: Domain, old: Mapping[str, Domain]) -> str | None:
     """Why an expert that the champion lacks may not go live."""
     known = old.get(domain.name)
-    if known and (known.weights, known.answering) == (domain.weights, domain.answering):
+    if known and (known.weights, known.readout) == (domain.weights, domain.readout):
         return None
     is_changed = known is not None or not old.keys().isdisjoint(domain.parts)
     measured = domain.score or domain.held_out
@@ -96,7 +96,7 @@ def _fault_of_expert(domain: Domain, old: Mapping[str, Domain]) -> str | None:
             f"giving its commonest answer ({measured.commonest:.1f}%)"
         )
     if is_changed and measured.accuracy == 0:
-        return f"{domain.name} has changed, and its scorer finds no answer right to judge it by"
+        return f"{domain.name} has changed, and its scorer finds none of its answers right"
     return None
 
 

@@ -70,7 +70,7 @@ def scorer_of(domain: Domain, requested: RequestedSettings | None = None) -> Sco
     """The scorer that the domain was learned with, unless this call names another."""
     asked = requested.scoring(domain.name) if requested else {}
     data = DataSettings(**domain.tests[-1].data.model_dump() | asked)
-    return Scorer(data.scorer, data.tolerance)
+    return Scorer.of(data)
 
 
 def rescored(reader: ReleaseReader, release: Release, requested: RequestedSettings) -> Release:

@@ -43,7 +43,7 @@ class Registry:
 
     def __init__(self, home: Home, agent: str) -> None:
         if home.is_export:
-            raise InputError(f"{home.folder} is an export, which can only answer.")
+            raise InputError(f"{home.folder} is an export, which can only answer questions.")
         refuse_unsupported(home)
         self.home, self.agent, self.lock_name = home, agent, f"agent-{agent}"
         self._stored_manifests: dict[int, dict[str, Any] | None] = {}
@@ -244,7 +244,9 @@ class Registry:
         with self.mlflow() as client:
             model = _unless_missing(client.get_registered_model, self.agent)
         if model is not None and _ARTIFACTS_TAG not in model.tags:
-            raise NotFoundError(f"The MLflow model {self.agent} is no agent. Use another --agent.")
+            raise NotFoundError(
+                f"The MLflow model {self.agent} is not an agent. Use another --agent."
+            )
         return model
 
     def number(self, reference: int | str) -> int:

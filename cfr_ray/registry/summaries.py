@@ -6,8 +6,8 @@ from typing import Any
 
 from cfr_ray.config.lifetimes import WITHOUT_HEADS, plain_key
 from cfr_ray.config.plugins import METHODS
-from cfr_ray.config.requested import flatten
 from cfr_ray.config.settings import Settings
+from cfr_ray.config.values import flatten
 from cfr_ray.evaluation.metrics import continual_metrics
 from cfr_ray.evaluation.record import Score
 from cfr_ray.registry.manifest import Release, Stage

@@ -7,8 +7,8 @@ from typing import Any
 
 from mlflow.entities import Metric, Param
 
-from cfr_ray.config.requested import flatten
 from cfr_ray.config.settings import Settings
+from cfr_ray.config.values import flatten
 from cfr_ray.data.weights import Files
 from cfr_ray.evaluation.metrics import continual_metrics
 from cfr_ray.registry.manifest import Domain, Manifest

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from cfr_ray.evaluation.record import Outcome
-from cfr_ray.heads.answer_set import key_of
+from cfr_ray.heads.training_labels import key_of
 
 _LIMITS = (0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 

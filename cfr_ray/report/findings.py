@@ -47,7 +47,7 @@ class Findings:
     def of(cls, release: Release) -> "Findings":
         found = cls()
         for domain in release.manifest.domains:
-            if domain.tests and (domain.by_head or release.answering(domain).choices):
+            if domain.tests and (domain.by_head or release.readout(domain).choices):
                 found.closed_sets[domain.name] = ClosedSet()
         for test in scored_tests(release):
             name, margins = test.domain, [*_margins(test)]

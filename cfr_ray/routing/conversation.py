@@ -1,7 +1,8 @@
-"""What of a conversation the router reads. The last user turn decides, if it can stand alone."""
+"""The parts of a conversation that the router reads. The last user turn decides, if it can."""
 
 import re
 from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -28,6 +29,24 @@ _STOCK = re.compile(
 )
 
 
+LAST_TURN = "turn"
+"""The column beside a row's views in which test records and logs keep its `LastTurn`."""
+Flag = TypeVar("Flag", bool, np.ndarray)
+
+
+class LastTurn(NamedTuple, Generic[Flag]):
+    """How the last user turn depends on earlier ones: for one row, or as arrays over rows."""
+
+    is_fragment: Flag
+    image_is_earlier: Flag
+    """Whether the latest images came with an earlier turn."""
+    image_goes_with_earlier: Flag
+    """Whether they belong to the turn that the last one follows up on."""
+
+    def as_columns(self) -> Features:
+        return {LAST_TURN: np.array(self, np.float32)} if any(self) else {}
+
+
 @dataclass(frozen=True)
 class Conversation:
     texts: dict[str, str]
@@ -35,9 +54,7 @@ class Conversation:
     that the last one may follow up on. Beside an image, `topic` is what the question is about."""
     images: tuple[Picture, ...]
     """Of the latest turn that has any."""
-    flags: dict[str, np.ndarray]
-    """The view `turn`: whether the last turn is a fragment, whether the images are in an earlier
-    one, and whether they go with `earlier`."""
+    last_turn: LastTurn[bool]
 
 
 def read_conversation(sample: Sample) -> Conversation:
@@ -58,8 +75,7 @@ def read_conversation(sample: Sample) -> Conversation:
         texts["topic"] = topic
     is_earlier = bool(images) and None not in asked[-1].parts
     goes_with = is_earlier and any(None in turn.parts for turn in since)
-    flags = np.array([fragment, is_earlier, goes_with], np.float32)
-    return Conversation(texts, images, {"turn": flags} if flags.any() else {})
+    return Conversation(texts, images, LastTurn(fragment, is_earlier, goes_with))
 
 
 def _words(text: str) -> float:
@@ -93,14 +109,13 @@ def _leans(text: str) -> bool:
     )
 
 
-def turn_flags(features: Features) -> np.ndarray:
-    """[3, rows], as in `Conversation.flags`."""
-    flags: np.ndarray = features.get("turn", np.zeros((len(features["text"]), 3))) == 1
-    return flags.T
+def last_turns(features: Features) -> LastTurn[np.ndarray]:
+    stored = features.get(LAST_TURN, np.zeros((len(features["text"]), len(LastTurn._fields))))
+    return LastTurn(*(stored == 1).T)
 
 
 def last_turn_alone(features: Features) -> Features:
-    earlier = turn_flags(features)[1][:, None]
+    earlier = last_turns(features).image_is_earlier[:, None]
     if "image" not in features or not earlier.any():
         return features
     return features | {"image": np.where(earlier, np.nan, features["image"])}

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cfr_ray.routing.conversation import last_turn_alone, turn_flags, with_earlier_turn
+from cfr_ray.routing.conversation import LAST_TURN, last_turn_alone, last_turns, with_earlier_turn
 from cfr_ray.routing.familiarity import REWORDED, UNRELATED, distances, familiarities
 from cfr_ray.routing.instructions import selected
 from cfr_ray.routing.kind import VIEWS, Arrays, RouterKind, in_view, row_count
@@ -44,7 +44,7 @@ class Judge:
 
         Also return which rows are follow-ups. `named` is the domain that the caller asked for.
         """
-        if self.kind.reads_prompt or features.keys().isdisjoint(("turn", "earlier")):
+        if self.kind.reads_prompt or features.keys().isdisjoint((LAST_TURN, "earlier")):
             judged = self.rows(features)
             return judged, np.zeros(len(judged.scores), bool)
 
@@ -53,7 +53,7 @@ class Judge:
             return np.broadcast_to(values, alone.scores.shape)[np.arange(len(fragment)), domains]
 
         alone = self.rows(last_turn_alone(features))
-        fragment, earlier_image, goes_with_earlier = turn_flags(features)
+        fragment, earlier_image, goes_with_earlier = last_turns(features)
         may_follow = present(features.get("earlier", np.full((len(fragment), 1), np.nan)))
         familiar = in_its_domain((alone.familiarity >= 0) | alone.selected)
         follows = may_follow & np.where(fragment, ~in_its_domain(alone.typical), ~familiar)

@@ -6,7 +6,7 @@ import hashlib
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -24,7 +24,8 @@ from cfr_ray.routing.moments import Features, Moments, PackedMoments, present
 from cfr_ray.routing.pins import load_pins, pinned, solve_pins
 
 if TYPE_CHECKING:
-    from cfr_ray.config.settings import RouterSettings
+    from cfr_ray.config.settings import RouterSettings, Settings
+from cfr_ray.data.weights import Weights
 
 _ABOUT_ITS_IMAGES = 0.6
 """The cosine distance up to which a question with no image is taken to be meant for a domain."""
@@ -246,6 +247,16 @@ class Router:
         pair = scores[[best, *close]]
         shares = zip([best, *close], (pair / pair.sum()).round(2).tolist(), strict=True)
         return {self.names[at]: share for at, share in shares if share}
+
+
+def solve_stored(domains: Mapping[str, Weights], settings: Settings, gpu: bool = False) -> Router:
+    """Solve a router from each domain's stored moments, reading one domain at a time."""
+    readers = {name: partial(_unpacked, moments) for name, moments in domains.items()}
+    return Router.solve(readers, settings.router, reject_rates=settings.reject_rates, gpu=gpu)
+
+
+def _unpacked(moments: Weights) -> PackedMoments:
+    return PackedMoments(moments.read())
 
 
 def _stacked(domains: Sequence[Mapping[str, Arrays]]) -> Iterator[tuple[str, np.ndarray]]:

@@ -1,25 +1,29 @@
 """The one interface through which the stages run, on Ray or in this process."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from cfr_ray.config.settings import Settings
 from cfr_ray.data.location import Location
-from cfr_ray.methods.base import Build, TrainingData
+from cfr_ray.methods.base import TrainingData
 from cfr_ray.runtime.loaded_model import LoadedModel
 from cfr_ray.runtime.progress import Progress
 from cfr_ray.training.schedule import Schedule
+from cfr_ray.training.trainable import TrainableModel
+
+if TYPE_CHECKING:
+    import torch
 
 Result = TypeVar("Result")
 Result_co = TypeVar("Result_co", covariant=True)
 Step = Callable[[Any], Iterable[Any]]
-"""Runs in CPU tasks, and turns each item into any number of items for the next step."""
+"""Runs on a CPU, and turns each item into any number of items for the next step."""
 
 
 class Work(Protocol[Result_co]):
-    """One unit for an encoder. It may be run twice, so it writes only files of its own."""
+    """One unit of work for an encoder. It may be run twice, so it writes only files of its own."""
 
     def run(self, model: LoadedModel) -> Result_co: ...
 
@@ -28,40 +32,57 @@ class Pending(Protocol[Result_co]):
     def result(self) -> Result_co: ...
 
 
+class Size(NamedTuple):
+    """How much a stage has to do, which decides whether it is worth starting Ray."""
+
+    rows: int = 0
+    images: int = 0
+    trains: bool = False
+    """Whether weights will train on these rows, for which Ray starts in any case."""
+
+
 @dataclass(frozen=True)
 class TrainingPlan:
     settings: Settings
     data: TrainingData
     folder: Location
     """For its checkpoint and its result."""
-    build: Build | None = None
-    """In place of the method's own `trainable`."""
 
     @property
     def steps(self) -> int:
         return Schedule(len(self.data.rows) - self.data.anchors, self.settings.train).steps
 
+    def trainable(self, model: LoadedModel, dtype: "torch.dtype") -> TrainableModel:
+        return model.method.trainable(self.settings, self.data, model.device, dtype)
+
     def run(self, model: LoadedModel, report: Callable[[int], None]) -> None:
-        """On every worker of a process group."""
+        """Train on every worker of a process group. `report` is told the steps taken so far."""
         from cfr_ray.training.loop import TrainingLoop
 
-        settings, data, device = self.settings, self.data, model.device
+        data, settings = self.data, self.settings.train
         loop = TrainingLoop(
-            data.rows, settings.train, self.folder, device, report, data.validation, data.anchors
+            data.rows, settings, self.folder, model.device, report, data.validation, data.anchors
         )
-        build = partial(self.build, model.method) if self.build else model.method.trainable
-        loop.run(lambda dtype: build(settings, data, device, dtype))
+        loop.run(lambda dtype: self.trainable(model, dtype))
 
 
-class Executor(Protocol):
+class Executor(ABC):
+    def sized(self, settings: Settings, size: Size) -> "Executor":
+        """The executor for a stage of this size."""
+        return self
+
+    @abstractmethod
     def has_gpu(self) -> bool: ...
 
-    def side_by_side(self, trainings: Sequence[Settings]) -> int:
-        """How many of the first of these can train at once. Refuses one that never can."""
+    @abstractmethod
+    def check_room(self, settings: Settings) -> None:
+        """Raise SettingsError for a training whose workers could never start."""
 
-    def warm_up(self, settings: Settings, trainings: Sequence[Settings]) -> None:
-        """Begin to start an encoder, and the workers for these trainings, without waiting."""
+    @abstractmethod
+    def map(self, items: Sequence[Any], *steps: Step) -> Iterator[Any]:
+        """Pass the items through the steps on CPUs. Results come in no set order."""
 
+    @abstractmethod
     def stream(
         self, settings: Settings, items: Sequence[Any], *steps: Step, local: bool = False
     ) -> Iterator[Any]:
@@ -70,30 +91,28 @@ class Executor(Protocol):
         Results come in no set order. With `local`, the steps read this machine's disk.
         """
 
+    @abstractmethod
     def submit(self, function: Callable[..., Result], *arguments: Any) -> Pending[Result]:
         """Begin a CPU task. An argument that is `Pending` arrives as its result."""
 
+    @abstractmethod
     def submit_central(
         self, function: Callable[..., Result], *arguments: Any, gpu: bool | None = None
     ) -> Pending[Result]:
         """The same in the RouterActor.
 
-        If `gpu` is given, it is passed on as true only where it is and the cluster has a GPU. That
-        never depends on whether one is free, since the device shows in a result's last bits.
+        If `gpu` is given, the function is also told whether to use one: where it is true and there
+        is a GPU, busy or not. The device shows in a result's last bits, so it must not vary.
         """
 
+    @abstractmethod
     def train(
-        self, plans: Sequence[TrainingPlan], advance: Callable[[int], None]
+        self, plans: Sequence[TrainingPlan], scratch: Location, advance: Callable[[int], None]
     ) -> list[Exception | None]:
-        """Run these side by side, and return how each ended. `advance` is told of new steps."""
+        """Run the trainings, and return how each ended. `advance` is told of new steps."""
 
-    def rest(self) -> None:
-        """Between two calls: keep the processes, and give back the GPUs' memory."""
-
-    def stop_workers(self) -> None:
-        """End the encoders and the training workers. They start again when they are needed."""
-
-    def close(self) -> None: ...
+    def close(self) -> None:  # noqa: B027
+        """Give back what the executor holds."""
 
 
 @dataclass(frozen=True)

@@ -2,52 +2,33 @@
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any
-
-import ray
+from collections.abc import Mapping
 
 from cfr_ray.runtime import resources
 from cfr_ray.runtime.serve_state import serve_state
 
 logger = logging.getLogger(__name__)
 SHARING = "Stop a server, or start both with a part of a GPU, as in cluster.gpus_per_worker=0.5."
-_LOOK_SECONDS = 5.0
-_START_SECONDS = 60
-"""A worker that is still starting holds its GPU, which looks the same as another job holding it."""
+_PATIENCE_SECONDS = 10
+"""The last stage's workers may need this long to give their GPUs back."""
 
 
-class GpuWait:
-    """One wait for this many GPUs. Each reason is told once."""
-
-    def __init__(self, gpus: float) -> None:
-        self._gpus = gpus
-        self._began = self._looked = time.monotonic()
-        self._told: str | None = None
-
-    def until_any(self, references: Sequence[Any]) -> Any:
-        """Return the first of these that is ready."""
-        while not (ready := ray.wait(list(references), timeout=_LOOK_SECONDS)[0]):
-            self.explain()
-        return ready[0]
-
-    def explain(self) -> None:
-        """Call this as often as you like while the workers have not started."""
-        if self._gpus and time.monotonic() - self._looked >= _LOOK_SECONDS:
-            self._looked = time.monotonic()
-            if (reason := self._reason()) and reason != self._told:
-                logger.warning("Waiting for a GPU. %s", reason)
-                self._told = reason
-
-    def _reason(self) -> str | None:
+def announce_wait(gpus: float) -> None:
+    """Log why a worker that needs so many GPUs will have to wait, if it will."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while resources.free_gpus() < gpus - 1e-4:
         served, live = serve_state().gpus, resources.live_gpus()
-        if served and lacks_room(self._gpus, served, resources.cluster_gpus()):
-            return f"{held_by(served)} {SHARING}"
-        if lacks_room(self._gpus, served, live):
-            return f"The nodes that are up have {live}, so the autoscaler must start another."
-        if self._looked - self._began > _START_SECONDS and resources.free_gpus() < self._gpus:
-            return "Other jobs hold them. `ray status` shows what is in use."
-        return None
+        if served and lacks_room(gpus, served, resources.cluster_gpus()):
+            reason = f"{held_by(served)} {SHARING}"
+        elif lacks_room(gpus, served, live):
+            reason = f"The nodes that are up have {live}, so the autoscaler must start another."
+        elif time.monotonic() > deadline:
+            reason = "Other jobs hold them. `ray status` shows what is in use."
+        else:
+            time.sleep(0.2)
+            continue
+        logger.warning("Waiting for a GPU. %s", reason)
+        return
 
 
 def lacks_room(wanted: float, served: Mapping[str, float], gpus: int) -> bool:

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from cfr_ray.config.settings import Settings
+from cfr_ray.errors import CfrError
 from cfr_ray.inference.engine import Engine
 from cfr_ray.methods.base import Method, load_method
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     import torch
 
     from cfr_ray.models.embedders import Embedders
+    from cfr_ray.runtime.executor import Result, Work
 
 # Changing one of these needs no new load.
 _NOT_OF_THE_MODEL: dict[str, Any] = {
@@ -51,6 +53,17 @@ class LoadedModel:
         from cfr_ray.models.embedders import Embedders
 
         return Embedders(self._settings.router, self.device)
+
+    def run(self, work: "Work[Result]") -> "Result":
+        try:
+            return work.run(self)
+        except RuntimeError as error:
+            if "out of memory" not in str(error):
+                raise
+            raise CfrError(
+                "Out of memory. Lower encode.batch_size, generate.batch_size or "
+                f"generate.max_experts. ({error})"
+            ) from None
 
     def free_gpu(self) -> None:
         """Give the GPU's memory back. On a CPU, the weights stay."""

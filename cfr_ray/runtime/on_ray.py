@@ -1,37 +1,35 @@
-"""Running the stages on Ray, with workers that start once and stay alive between stages.
+"""Running the stages on Ray: Ray Data encodes, tasks and the RouterActor sum, Ray Train trains."""
 
-Encoders and training workers are busy in turn. On CPUs they share the cores. On a single GPU they
-share its reservation, and only the busy one has weights there. With several GPUs, the idle side
-is stopped when the other would not fit beside it.
-"""
-
+import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, Generic
 
 import ray
 
 from cfr_ray.config.settings import Settings
-from cfr_ray.errors import TrainingError
+from cfr_ray.data.location import Location
+from cfr_ray.errors import CfrError, TrainingError
 from cfr_ray.runtime import resources
-from cfr_ray.runtime.data_stream import RETRIES, stream_blocks
-from cfr_ray.runtime.encoders import EncoderPool, result_of
 from cfr_ray.runtime.executor import Executor, Pending, Result, Step, TrainingPlan
-from cfr_ray.runtime.gpu_wait import GpuWait
+from cfr_ray.runtime.gpu_wait import announce_wait
 from cfr_ray.runtime.ray_session import ray_session
-from cfr_ray.runtime.resources import ROUTER_PART, Workers
+from cfr_ray.runtime.resources import RETRIES, ROUTER_PART, Workers
 from cfr_ray.runtime.router_actor import RouterActor
+from cfr_ray.training.result import is_finished
 
 if TYPE_CHECKING:
-    from cfr_ray.runtime.trainers import TrainerGroup
+    from cfr_ray.runtime.trainer import Run
 
-# Parts of one worker's share of a single GPU. The encoder's is what keeps other jobs off it.
-_TRAINER_PART = 0.1
-_ENCODER_PART = 1 - _TRAINER_PART - ROUTER_PART
-_PLACING_SECONDS = 10
 _TASK_CPUS = 0.4  # Less than `Workers.reserved_cpus` leaves on any node.
+_UNSEEN_CACHE = (
+    "Training left no result. On a cluster, set cache.dir to a place that every node reaches, "
+    "such as s3://bucket/cache."
+)
 
 
 @dataclass(frozen=True)
@@ -41,175 +39,114 @@ class _Pending(Generic[Result]):
     """Held so that it lives until the result is there."""
 
     def result(self) -> Result:
-        result: Result = result_of(self.reference)
+        try:
+            result: Result = ray.get(self.reference)
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, CfrError | OSError):
+                raise error.cause from None  # As it was raised, and not wrapped in Ray's error.
+            raise
         return result
 
 
 class OnRay(Executor):
-    """Ray starts on first use, and stays until `close`."""
+    """It starts or joins Ray, which then stays until `close`."""
 
     def __init__(self) -> None:
-        self._session: ExitStack | None = None
-        self._encoders = EncoderPool()
-        self._trainers: list[TrainerGroup] = []
+        self._session = ExitStack()
+        self._session.enter_context(ray_session())
         self._router: Any = None
 
     def has_gpu(self) -> bool:
-        self._join()
         return resources.cluster_gpus() > 0
 
-    def side_by_side(self, trainings: Sequence[Settings]) -> int:
-        self._join()
-        taken = accumulate(Workers.for_training(each).slots(each) for each in trainings)
-        return max(1, sum(slots <= resources.room(trainings[0]) for slots in taken))
+    def check_room(self, settings: Settings) -> None:
+        Workers.for_training(settings)
 
-    def warm_up(self, settings: Settings, trainings: Sequence[Settings]) -> None:
-        workers = self._have_encoders(settings, 1)
-        if trainings and not _own_gpus(workers):
-            self._have_trainers(trainings)
+    def map(self, items: Sequence[Any], *steps: Step) -> Iterator[Any]:
+        from cfr_ray.runtime.encoder import results_of, through_steps
+
+        return results_of(through_steps(items, steps, local=False)) if items else iter(())
 
     def stream(
         self, settings: Settings, items: Sequence[Any], *steps: Step, local: bool = False
     ) -> Iterator[Any]:
+        from cfr_ray.runtime.encoder import results_of, through_encoders, through_steps
+
         if not items:
-            return
-        workers = self._have_encoders(settings, len(items))
-        work = stream_blocks(items, steps, local=local) if steps else ([item] for item in items)
-        try:
-            yield from self._encoders.run(settings, workers, work)
-        except BaseException:  # Work that is queued would go on, and write to a deleted folder.
-            self._encoders.shrink(0)
-            raise
-        finally:
-            work.close()
+            return iter(())
+        work = through_steps(items, steps, local=local)
+        return results_of(through_encoders(work, settings, len(items)))
 
     def submit(self, function: Callable[..., Result], *arguments: Any) -> Pending[Result]:
-        self._join()
         task = ray.remote(function).options(num_cpus=_TASK_CPUS)
         return _Pending(task.remote(*_references(arguments)))
 
     def submit_central(
         self, function: Callable[..., Result], *arguments: Any, gpu: bool | None = None
     ) -> Pending[Result]:
-        self._join()
         if gpu and self.has_gpu():
-            actor = self._router_on_gpu()
-            return _Pending(
-                actor.call_on_gpu.remote(function, *_references(arguments), True), actor
-            )
+            announce_wait(ROUTER_PART)
+            # It ends with its result, since even its small share would block a training worker.
+            actor = _router_actor(ROUTER_PART)
+            reference = actor.call_on_gpu.remote(function, *_references(arguments), True)
+            return _Pending(reference, actor)
         self._router = self._router or _router_actor(0)
         flag = [] if gpu is None else [False]
         reference = self._router.call.remote(function, *_references(arguments), *flag)
         return _Pending(reference, self._router)
 
     def train(
-        self, plans: Sequence[TrainingPlan], advance: Callable[[int], None]
+        self, plans: Sequence[TrainingPlan], scratch: Location, advance: Callable[[int], None]
     ) -> list[Exception | None]:
-        groups = self._have_trainers([plan.settings for plan in plans])
-        self._encoders.free_gpus()
-        for group, plan in zip(groups, plans, strict=True):
-            group.begin(plan)
-        steps, wait = dict.fromkeys(groups, 0), GpuWait(sum(group.gpus for group in groups))
-        ended: dict[TrainerGroup, Exception | None] = {}
-        while running := [group for group in groups if group not in ended]:
-            for group in running:
-                try:
-                    taken, finished = group.progress()
-                except TrainingError as error:
-                    ended[group] = error
-                    continue
-                advance(taken - steps[group])
-                steps[group] = taken
-                if finished:
-                    ended[group] = None
-                elif group.gpus and not (taken or group.has_started):
-                    wait.explain()
-        return [ended[group] for group in groups]
+        from cfr_ray.runtime.trainer import Run
 
-    def rest(self) -> None:
-        self._encoders.free_gpus()
-
-    def stop_workers(self) -> None:
-        self._encoders.shrink(0)
-        self._keep_trainers([])
+        errors: dict[Location, Exception | None] = {}
+        for _, same_workers in groupby(plans, lambda plan: plan.settings.train.workers):
+            runs = [
+                Run(own, workers, scratch / os.urandom(8).hex())
+                for own, workers in side_by_side(list(same_workers))
+            ]
+            announce_wait(runs[0].workers.count * runs[0].workers.gpus)
+            for run, error in zip(runs, _fit_all(runs, advance), strict=True):
+                errors |= {plan.folder: error or TrainingError(_UNSEEN_CACHE) for plan in run.plans}
+        return [None if is_finished(plan.folder) else errors[plan.folder] for plan in plans]
 
     def close(self) -> None:
-        if session := self._session:
-            with session:
-                self.stop_workers()
-                self._session = self._router = None
-
-    def _join(self) -> None:
-        if self._session is None:
-            session = ExitStack()
-            session.enter_context(ray_session())
-            self._session = session
-
-    def _router_on_gpu(self) -> Any:
-        """It ends with its handle, since even its small share would block a training worker."""
-        actor = _router_actor(ROUTER_PART)
-        placed = actor.placed.remote()
-        # With GPUs of their own, idle training workers leave no part free.
-        in_the_way = any(_own_gpus(group.workers) for group in self._trainers)
-        if in_the_way and not ray.wait([placed], timeout=_PLACING_SECONDS)[0]:
-            self._keep_trainers([])
-        GpuWait(ROUTER_PART).until_any([placed])
-        return actor
-
-    def _have_encoders(self, settings: Settings, most: int) -> Workers:
-        self._join()
-        workers = Workers.plan(settings, settings.encode.workers, "encode.workers")
-        count, gpus = min(workers.count, most), workers.gpus
-        if not (gpus or settings.encode.workers):
-            count = min(count, resources.cpu_room_now())
-        if _own_gpus(workers):
-            gpus = workers.reserved_gpus()
-            if not len(self._encoders) and resources.free_gpus() < gpus:
-                self._keep_trainers([])
-        else:
-            gpus *= _ENCODER_PART
-        self._encoders.grow(count, gpus, settings, workers)
-        return workers
-
-    def _have_trainers(self, trainings: Sequence[Settings]) -> list["TrainerGroup"]:
-        """A group for each, running or starting."""
-        from cfr_ray.runtime.trainers import TrainerGroup
-
-        self._join()
-        together = sum(each.train.workers for each in trainings)
-        wanted = [Workers.for_training(each, together) for each in trainings]
-        groups = self._keep_trainers(wanted)
-        lacking = [number for number, group in enumerate(groups) if group is None]
-        gpus = sum(wanted[number].count * wanted[number].gpus for number in lacking)
-        if _own_gpus(wanted[0]):
-            self._encoders.shrink(1)
-            if resources.free_gpus() < gpus:
-                self._encoders.shrink(0)
-        elif gpus:
-            self._have_encoders(trainings[0], 1)
-            self._encoders.wait_until_placed()
-        for number in lacking:
-            workers = wanted[number]
-            share = workers.gpus * (1 if _own_gpus(workers) else _TRAINER_PART)
-            self._trainers.append(group := TrainerGroup(trainings[number], workers, share))
-            groups[number] = group
-        return [group for group in groups if group]
-
-    def _keep_trainers(self, wanted: Sequence[Workers]) -> list["TrainerGroup | None"]:
-        """Match each of these with a group that is running, and stop the groups that are left."""
-        spare, groups = self._trainers, []
-        for workers in wanted:
-            groups.append(next((g for g in spare if g.workers == workers and g.is_fresh), None))
-            spare = [group for group in spare if group is not groups[-1]]
-        self._trainers = [group for group in groups if group]
-        for group in spare:
-            group.stop()
-        return groups
+        self._router = None
+        self._session.close()
 
 
-def _own_gpus(workers: Workers) -> bool:
-    """Whether encoders and training workers reserve GPUs apart from each other."""
-    return bool(workers.gpus) and resources.cluster_gpus() > 1
+def side_by_side(plans: Sequence[TrainingPlan]) -> list[tuple[Sequence[TrainingPlan], Workers]]:
+    """Deal plans with the same `train.workers` to as many runs as the cluster has room for."""
+    settings = plans[0].settings
+    fitting = resources.room(settings) // Workers.for_training(settings).slots(settings)
+    runs = max(1, min(len(plans), fitting))
+    workers = Workers.for_training(settings, runs * settings.train.workers)
+    return [(plans[first::runs], workers) for first in range(runs)]
+
+
+def _fit_all(runs: Sequence["Run"], advance: Callable[[int], None]) -> list[Exception | None]:
+    """Each has a thread. On the main one, Ray Train would take Ctrl-C for a clean exit."""
+    ends, steps = [Future[Exception | None]() for _ in runs], 0
+
+    def fit(run: "Run", end: Future[Exception | None]) -> None:
+        try:
+            end.set_result(run.fit())
+        except Exception as error:
+            end.set_result(error)
+
+    try:
+        for run, end in zip(runs, ends, strict=True):
+            run.begin()
+            threading.Thread(target=fit, args=(run, end), daemon=True).start()
+        while wait(ends, timeout=1).not_done:
+            with suppress(OSError, ValueError):  # A bucket's file may change while it is read.
+                advance((taken := sum(run.steps for run in runs)) - steps)
+                steps = taken
+    finally:
+        for run in runs:
+            run.stop()
+    return [end.result() for end in ends]
 
 
 def _router_actor(gpus: float) -> Any:
@@ -218,4 +155,6 @@ def _router_actor(gpus: float) -> Any:
 
 
 def _references(arguments: Sequence[Any]) -> list[Any]:
-    return [each.reference if isinstance(each, _Pending) else each for each in arguments]
+    """An argument that was computed in this process is passed as its value."""
+    pending = (each.reference if isinstance(each, _Pending) else each for each in arguments)
+    return [each.result() if isinstance(each, Future) else each for each in pending]

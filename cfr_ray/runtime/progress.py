@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from rich import progress as bars
@@ -18,8 +18,18 @@ def printable(text: str) -> str:
 
 
 class Progress:
+    """What one call tells the user while it runs."""
+
     def __init__(self, *, shown: bool) -> None:
         self._console = Console(stderr=True, quiet=not shown, markup=False, highlight=False)
+        self.warnings: list[str] = []
+
+    def warn(self, warnings: Iterable[str]) -> None:
+        """Show each new warning, and keep it for the command's result."""
+        for warning in warnings:
+            if warning not in self.warnings:
+                self.warnings.append(warning)
+                self.note(f"Warning: {warning}")
 
     def note(self, text: str) -> None:
         self._console.print(printable(text), soft_wrap=True, emoji=False)

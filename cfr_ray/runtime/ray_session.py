@@ -45,11 +45,6 @@ def is_private() -> bool:
     return _PRIVATE in ray.cluster_resources()
 
 
-def is_last_user() -> bool:
-    """Whether Ray shuts down when the caller leaves its `ray_session`."""
-    return _Session.users == 1 and _Session.started is not None
-
-
 def on_this_node() -> dict[str, str]:
     """A label selector."""
     return {"ray.io/node-id": ray.get_runtime_context().get_node_id()}

@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 
 ROUTER_PART = 0.01
 """Of a GPU. Encoders and replicas leave it unreserved, so that a solve does not wait for them."""
+TOKEN_CPUS = 0.01
+"""A reservation that always finds room, and only keeps work off a head node that has no CPUs."""
+RETRIES = 3  # Ray's default is often to try for ever.
 _CPUS_PER_WORKER = 8
 
 
@@ -34,19 +37,17 @@ def free_gpus() -> float:
     return float(ray.available_resources().get("GPU", 0))
 
 
-def live_cpus() -> int:
-    return cores() if is_private() else sum(_node_sizes())
-
-
 def room(settings: Settings) -> int:
     """How many workers the cluster runs well at once."""
     if gpus := _gpus_each(settings):
         return max(1, _most("GPU") * int(1 / gpus))
-    return max(cpu_room_now(), _most("CPU") // max(_CPUS_PER_WORKER, *_node_sizes()))
+    return max(room_now(settings), _most("CPU") // max(_CPUS_PER_WORKER, *_node_sizes()))
 
 
-def cpu_room_now() -> int:
-    """The same without GPUs, on the nodes that are up."""
+def room_now(settings: Settings) -> int:
+    """The same on the nodes that are up."""
+    if gpus := _gpus_each(settings):
+        return max(1, int(free_gpus() / gpus + 1e-4))
     return sum(max(1, size // _CPUS_PER_WORKER) for size in _node_sizes())
 
 
@@ -85,7 +86,7 @@ class Workers:
         return self.count * (int(self.gpus / _gpus_each(settings)) if self.gpus else 1)
 
     def reserved_cpus(self) -> float:
-        """For a worker that waits between jobs. It leaves part of a CPU to tasks on any node."""
+        """For a training worker. It leaves part of a CPU to tasks on any node."""
         return self.cpus if self.cpus * self.per_node < min(_node_sizes()) else 0.5
 
     def reserved_gpus(self) -> float:

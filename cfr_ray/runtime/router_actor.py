@@ -10,9 +10,6 @@ from cfr_ray.runtime.cuda import require_cuda
 class RouterActor:
     """It keeps no state, so a restart loses nothing."""
 
-    def placed(self) -> None:
-        """Returns once Ray has found it a place."""
-
     def call_on_gpu(self, function: Callable[..., Any], *arguments: Any) -> Any:
         try:
             require_cuda()
@@ -21,7 +18,7 @@ class RouterActor:
             if "out of memory" not in str(error):
                 raise
             raise CfrError(
-                f"The GPU has no memory left to solve the router. Stop what fills it. ({error})"
+                f"The GPU has no memory left to solve the router. Stop other work on it. ({error})"
             ) from None
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:

@@ -20,16 +20,15 @@ from cfr_ray.registry.damage import require_whole
 from cfr_ray.registry.home import Home
 from cfr_ray.registry.manifest import Release
 from cfr_ray.registry.releases import open_reader
-from cfr_ray.runtime.data_stream import TOKEN_CPUS
 from cfr_ray.runtime.process import collect_garbage_rarely
 from cfr_ray.runtime.ray_session import is_private
-from cfr_ray.runtime.resources import Workers
+from cfr_ray.runtime.resources import TOKEN_CPUS, Workers
 from cfr_ray.serving.dispatcher import Dispatcher
 from cfr_ray.serving.guards import KEY_VARIABLE, key_digest
 from cfr_ray.serving.listener import listen
-from cfr_ray.serving.log.request_log import RequestLog
 from cfr_ray.serving.ray_defaults import listen_on_the_nodes_address_only
 from cfr_ray.serving.replica import Replica
+from cfr_ray.serving.request_log import RequestLog
 from cfr_ray.serving.routes import http_app
 from cfr_ray.serving.uploads import MAX_UPLOADS
 
@@ -108,7 +107,7 @@ def first_release(home: Home, agent: str, reference: str, overrides: dict[str, A
     release = release.with_settings(requested)
     options = release.manifest.settings.serve
     if options.canary and "serve.canary" in requested.overrides and reference != "champion":
-        raise SettingsError("serve.canary: it shares the champion's requests, so omit --release.")
+        raise SettingsError("serve.canary: it works only beside the champion, so omit --release.")
     if options.log:
         release = release.with_settings(
             RequestedSettings.of(None, {"serve.log": _log(options.log)})

@@ -10,8 +10,8 @@ from prometheus_client.core import (
     Metric,
 )
 
+from cfr_ray.feedback.log.lines import Feedback
 from cfr_ray.inference.expert_set import BASE
-from cfr_ray.serving.log.lines import Feedback
 from cfr_ray.serving.protocol import ReplicaState, Update
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
@@ -33,15 +33,18 @@ class Metrics:
         self._first_token, self._routing = (
             prometheus.Histogram(name, meaning, buckets=_SECONDS, registry=registry)
             for name, meaning in (
-                ("cfr_time_to_first_token_seconds", "From a replica's door to the first token."),
-                ("cfr_routing_seconds", "The part of it spent on pooling and scoring."),
+                (
+                    "cfr_time_to_first_token_seconds",
+                    "From a request's arrival at a replica to its first token.",
+                ),
+                ("cfr_routing_seconds", "Time spent on routing a request."),
             )
         )
         self._answers, self._turned_away = (
             prometheus.Counter(name, meaning, ["release"], registry=registry)
             for name, meaning in (
                 ("cfr_answers", "Answers given, by release."),
-                ("cfr_turned_away", "Those of them for which the router found no expert."),
+                ("cfr_turned_away", "Answers for which the router found no expert."),
             )
         )
         self._confidence = prometheus.Histogram(

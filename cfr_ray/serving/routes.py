@@ -30,10 +30,10 @@ from cfr_ray.serving.api.replies import Generating, Updates
 from cfr_ray.serving.api.responses import ResponseBody
 from cfr_ray.serving.cross_site import Sites
 from cfr_ray.serving.dispatcher import Dispatcher
-from cfr_ray.serving.inbox.routes import inbox_routes
-from cfr_ray.serving.log.request_log import Exchange, RequestLog, require_log
+from cfr_ray.serving.inbox_routes import inbox_routes
 from cfr_ray.serving.metrics import Metrics
 from cfr_ray.serving.protocol import ApiError, Question, ReplicaState, Update, no_release
+from cfr_ray.serving.request_log import Exchange, RequestLog, require_log
 from cfr_ray.serving.uploads import Uploads
 
 
@@ -167,9 +167,9 @@ def _api(
     async def ready_states() -> list[ReplicaState]:
         if not (states := await dispatcher.recent_states()):
             raise ApiError(503, "no_replica", "No replica is ready. Try again.")
-        if not (answering := [state for state in states if state.release]):
+        if not (readout := [state for state in states if state.release]):
             raise no_release(states[0].problems)
-        return answering
+        return readout
 
     async def model_list() -> list[dict[str, Any]]:
         oldest = min(await ready_states(), key=lambda state: state.release or 0)

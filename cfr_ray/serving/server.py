@@ -17,7 +17,6 @@ from cfr_ray.config.requested import RequestedSettings
 from cfr_ray.errors import CfrError, InputError
 from cfr_ray.registry.home import Home
 from cfr_ray.registry.manifest import Release
-from cfr_ray.runtime.executors import stop_resting_workers
 from cfr_ray.runtime.gpu_wait import SHARING, held_by, lacks_room
 from cfr_ray.runtime.ports import free_port
 from cfr_ray.runtime.process import is_remote
@@ -53,7 +52,7 @@ def running(
     protected = is_loopback(host) or key_digest(os.environ.get(KEY_VARIABLE))
     if not (protected or release.manifest.settings.serve.allow_no_key):
         raise InputError(
-            f"On {host}, anyone who reaches this machine could ask. Set {KEY_VARIABLE}, or pass "
+            f"On {host}, anyone who reaches this machine could use it. Set {KEY_VARIABLE}, or pass "
             "--allow-no-key."
         )
     if not is_loopback(host):  # The address that is yielded must work, even if it is a name.
@@ -61,7 +60,6 @@ def running(
         release = release.with_settings(RequestedSettings.of(None, {"serve.hosts": hosts}))
     if not (is_remote() or ray.is_initialized()):
         free_port(host, port)  # Before Ray's slow start.
-    stop_resting_workers()
     show_only_the_deployments_logs()
     with ray_session(serving=True), ExitStack() as stack:
         with _changing:

@@ -12,19 +12,18 @@ from cfr_ray.data.rows import Rows
 from cfr_ray.data.sample import Sample
 from cfr_ray.evaluation.record import Record, StoredAnswer, answerer
 from cfr_ray.inference.expert_set import ExpertSet
-from cfr_ray.inference.request import Request
 from cfr_ray.registry.manifest import Release, StoredTest
 from cfr_ray.registry.scoring import read_record
 from cfr_ray.routing.router import Route
 from cfr_ray.runtime import cache
-from cfr_ray.runtime.executor import Context
+from cfr_ray.runtime.executor import Context, Size
 from cfr_ray.runtime.loaded_model import LoadedModel
 from cfr_ray.stages.encoded_rows import EncodedRows
 from cfr_ray.stages.feed import feed
 from cfr_ray.stages.read import reader
 
 _ROWS_PER_UNIT = 64
-Answers = list[tuple[int, str, StoredAnswer]]
+AnsweredRows = list[tuple[int, str, StoredAnswer]]
 """Each with its row and its `answerer`."""
 
 
@@ -63,12 +62,12 @@ class TestSet:
             if self.record.stored(row, mix, expert_set.limit(route)) is None:
                 self.lacking.setdefault(row, {})[answerer(mix)] = route
 
-    def receive(self, answers: Answers) -> None:
+    def receive(self, answers: AnsweredRows) -> None:
         self._add(answers)
         if self.kept:
             cache.keep(self.kept / os.urandom(8).hex(), answers)
 
-    def _add(self, answers: Answers) -> None:
+    def _add(self, answers: AnsweredRows) -> None:
         for row, key, answer in answers:
             self.record.answers[row][key] = answer
 
@@ -80,10 +79,11 @@ class _AnswerRows:
     asks: list[tuple[str, int, int, Route]]
     """The `answerer`, the row's place in this unit and in its test set, and the route."""
 
-    def __call__(self, model: LoadedModel, rows: Sequence[Sample | Encoded]) -> tuple[int, Answers]:
-        expert_set = cache.load(self.expert_set)
-        requests = [Request(rows[at], expert_set, route=route) for _, at, _, route in self.asks]
-        model.engine.run(requests)
+    def __call__(
+        self, model: LoadedModel, rows: Sequence[Sample | Encoded]
+    ) -> tuple[int, AnsweredRows]:
+        asked, routes = [rows[at] for _, at, _, _ in self.asks], [ask[3] for ask in self.asks]
+        requests = model.engine.answer(asked, cache.load(self.expert_set), routes)
         answers = []
         for (key, _, row, _), request in zip(self.asks, requests, strict=True):
             made = request.generation
@@ -99,13 +99,18 @@ class _FromCache:
     rows: EncodedRows
     answer: _AnswerRows
 
-    def run(self, model: LoadedModel) -> tuple[int, Answers]:
+    def run(self, model: LoadedModel) -> tuple[int, AnsweredRows]:
         return self.answer(model, [self.rows.read(at) for at in range(len(self.rows))])
 
 
 def answer_lacking(
-    context: Context, settings: Settings, expert_set: ExpertSet, tests: Sequence[TestSet]
+    context: Context,
+    settings: Settings,
+    expert_set: ExpertSet,
+    tests: Sequence[TestSet],
+    title: str = "Answering test rows",
 ) -> None:
+    """Generate the answers that these test sets lack, and add them to their records."""
     file = context.scratch / os.urandom(8).hex()
 
     def unit(number: int, rows: Sequence[int]) -> _AnswerRows:
@@ -133,8 +138,9 @@ def answer_lacking(
     if not total:
         return
     cache.save(file, expert_set)
-    with context.progress.stage("Answering test rows", total) as advance:
+    with context.progress.stage(title, total) as advance:
         fed = (result for _, result in feed(context, settings, unread, local=local))
-        for number, answers in chain(context.executor.stream(settings, cached), fed):
+        executor = context.executor.sized(settings, Size(sum(len(each.rows) for each in cached)))
+        for number, answers in chain(executor.stream(settings, cached), fed):
             tests[number].receive(answers)
             advance(len(answers))

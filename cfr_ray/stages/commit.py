@@ -11,6 +11,7 @@ from cfr_ray.registry.damage import find_damage
 from cfr_ray.registry.deleting import end_release
 from cfr_ray.registry.manifest import Domain, Manifest, Release, Stage
 from cfr_ray.registry.review import Verdict, describe, review
+from cfr_ray.registry.routers import drop_spare_routers
 from cfr_ray.registry.store import CHALLENGER, CHAMPION, PURGE_REASON, Registry
 from cfr_ray.registry.tracking import log_run
 from cfr_ray.runtime.executor import Context
@@ -74,11 +75,12 @@ def commit(context: Context, registry: Registry, change: Change) -> tuple[Releas
         end_release(registry, release.number, "the agent was changed from elsewhere meanwhile.")
         raise _changed()
     move(registry, release.number, change.aliases or (CHALLENGER, *[CHAMPION] * verdict.promoted))
+    drop_spare_routers(registry, aliases.values())
     return release, verdict
 
 
 def _changed() -> ChangedMeanwhileError:
-    return ChangedMeanwhileError("The agent was changed from elsewhere meanwhile. Run this again.")
+    return ChangedMeanwhileError("Something else changed the agent meanwhile. Run this again.")
 
 
 def solved(context: Context, registry: Registry, change: Change) -> Release:

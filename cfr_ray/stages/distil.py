@@ -12,9 +12,8 @@ from cfr_ray.data.location import Location
 from cfr_ray.data.problems import RowWarning
 from cfr_ray.data.rows import Rows
 from cfr_ray.data.sample import Sample
-from cfr_ray.errors import DataError, InputError
+from cfr_ray.errors import DataError
 from cfr_ray.inference.expert_set import ExpertSet
-from cfr_ray.inference.request import Request
 from cfr_ray.routing.router import Route
 from cfr_ray.runtime import cache
 from cfr_ray.runtime.executor import Context
@@ -66,8 +65,7 @@ class _Teach:
             own = [each for each, name in zip(prompts, chosen, strict=True) if name == teacher]
             answered = _answered(model, expert_set, teacher, own)
             taught = runner.encode(answered, views=False, answers=True, past=True)
-            if teach := getattr(runner, "teach", None):
-                teach(taught, expert_set.experts[teacher])
+            runner.teach(taught, expert_set.experts[teacher])
             rows += taught
         return write_shard(self.folder, self.shard, rows)
 
@@ -76,8 +74,7 @@ class _Teach:
     ) -> list[str]:
         if len(self.teachers) == 1:
             return [*self.teachers] * len(prompts)
-        requests = [Request(each, expert_set, route_only=True) for each in prompts]
-        model.engine.run(requests)
+        requests = model.engine.answer(prompts, expert_set, route_only=True)
         return [max(self.teachers, key=r.answer().scores.__getitem__) for r in requests]
 
 
@@ -85,11 +82,9 @@ def _answered(
     model: LoadedModel, expert_set: ExpertSet, teacher: str, prompts: list[Sample]
 ) -> list[Sample]:
     """By the teacher's trained weights, also where its head would answer."""
-    answering = replace(expert_set.answering_of(teacher), head=None)
-    alone, route = replace(expert_set, answering={teacher: answering}), Route({teacher: 1.0}, {}, 0)
-    requests = [Request(each, alone, route=route) for each in prompts]
-    with suppress(InputError):
-        model.engine.run(requests)
+    readout = replace(expert_set.readout_of(teacher), head=None)
+    alone, route = replace(expert_set, readout={teacher: readout}), Route({teacher: 1.0}, {}, 0)
+    requests = model.engine.answer(prompts, alone, [route] * len(prompts), skip_errors=True)
     samples = [
         replace(prompt, answers=(request.generation.text.strip(),), reply=None)
         for prompt, request in zip(prompts, requests, strict=True)

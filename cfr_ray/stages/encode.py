@@ -20,6 +20,7 @@ from cfr_ray.errors import CfrError
 from cfr_ray.runtime import cache
 from cfr_ray.runtime.executor import Context
 from cfr_ray.runtime.loaded_model import LoadedModel
+from cfr_ray.stages.describe import BackboneFacts, describe_backbone
 from cfr_ray.stages.encoded_rows import ENTRY, EncodedRows, write_shard
 from cfr_ray.stages.encoded_split import EncodedSplit
 from cfr_ray.stages.feed import feed
@@ -45,16 +46,19 @@ def encode(
     splits: Sequence[Split],
     *,
     verify: bool = False,
+    trains: bool = False,
+    facts: BackboneFacts | None = None,
 ) -> list[EncodedSplit]:
     """Put every row through the embedders and the frozen backbone, and every image once.
 
-    `verify` first checks that the method computes what the model itself does.
+    `verify` first checks that the method computes what the model itself does. `trains` says that
+    weights will train on these rows. Pass the `facts` if you have them, which saves an encoder.
     """
-    if verify and any(split.backbone for split in splits):
-        for notice in filter(None, context.executor.stream(settings, [_Notice()])):
-            context.progress.note(notice)
     images = sum(split.rows.distinct_images for split in splits if split.backbone)
-    image_bytes, room = _space(context, settings, images)
+    if images and not facts:
+        facts = describe_backbone(context.executor, settings, images=True)
+    image_bytes = facts.image_bytes if facts else 0
+    room = _room_for_images(context, settings, images * image_bytes)
     work: list[tuple[Shard, _EncodeShard]] = []
     encoded, targets = [], []
     for rows, training, backbone, encoder in splits:
@@ -70,7 +74,7 @@ def encode(
             targets.append((index, shard.positions))
     local = any(split.rows.local for split in splits)
     with context.progress.stage(title, sum(len(split.rows) for split in splits)) as advance:
-        for at, entries in feed(context, settings, work, local=local):
+        for at, entries in feed(context, settings, work, local=local, trains=trains):
             index, positions = targets[at]
             index[positions] = entries
             advance(len(entries))
@@ -104,28 +108,15 @@ class _EncodeShard:
         return write_shard(self.folder, self.shard, rows, None if self.fits else samples)
 
 
-class _Notice:
-    def run(self, model: LoadedModel) -> str | None:
-        return getattr(model.method, "notice", None)
-
-
-class _ImageBytes:
-    def run(self, model: LoadedModel) -> int:
-        return model.method.image_bytes(model.device)
-
-
-def _space(context: Context, settings: Settings, images: int) -> tuple[int, float]:
-    """The bytes that an encoded image takes, and those that all of them may."""
-    if not images:
-        return 0, 0
-    (each,) = context.executor.stream(settings, [_ImageBytes()])
+def _room_for_images(context: Context, settings: Settings, needed: int) -> float:
+    """The bytes that the cache has for encoded images. It says so if they need much of that."""
     room = _room(context.scratch, settings)
-    if images * each > min(room, _GB):
-        text = f"The encoded images need about {images * each / _GB:.3g} GB of cache"
-        if images * each > room:
+    if needed > min(room, _GB):
+        text = f"The encoded images need about {needed / _GB:.3g} GB of cache"
+        if needed > room:
             text += f". Those beyond {room / _GB:.3g} GB (cache.max_gb) are encoded again"
         context.progress.note(f"{text}.")
-    return each, room
+    return room
 
 
 def _room(scratch: Location, settings: Settings) -> float:

@@ -13,9 +13,9 @@ from cfr_ray.data.rows import Rows
 from cfr_ray.data.sample import Sample
 from cfr_ray.data.weights import Files, Weights
 from cfr_ray.evaluation.scorers import Scorer, row_kind
-from cfr_ray.heads.answering import Answering
 from cfr_ray.heads.calibration import Calibration
 from cfr_ray.heads.head import HeadMoments
+from cfr_ray.heads.readout import Readout
 from cfr_ray.runtime.executor import Executor, Pending
 from cfr_ray.stages.encoded_split import EncodedSplit, read_features
 from cfr_ray.stages.reduce import SHARDS_PER_PARTIAL, chunks, sum_to_a_few
@@ -25,7 +25,7 @@ _FOLDS = 5
 
 @dataclass(frozen=True)
 class SolvedHead:
-    answering: Answering
+    readout: Readout
     moments: Files
     marks: np.ndarray
     """How each of some rows scored under a head that had not seen it."""
@@ -98,4 +98,4 @@ def _solve(
             leads += lead.tolist()
         calibration = Calibration.fit(np.array(leads), np.array(marks))
         head = moments.solve()
-    return SolvedHead(Answering(head, calibration=calibration), moments.dump(), np.array(marks))
+    return SolvedHead(Readout(head, calibration=calibration), moments.dump(), np.array(marks))

@@ -15,6 +15,7 @@ from cfr_ray.config.settings import Settings
 from cfr_ray.data.location import Location
 from cfr_ray.data.weights import Files, Weights
 from cfr_ray.errors import CfrError
+from cfr_ray.routing.conversation import LAST_TURN
 from cfr_ray.routing.familiarity import distance_quantiles
 from cfr_ray.routing.groups import find_groups
 from cfr_ray.routing.kind import VIEWS
@@ -23,21 +24,20 @@ from cfr_ray.routing.moments import (
     DomainMoments,
     Groups,
     Moments,
-    PackedMoments,
     add_moments,
     dump_moments,
     load_moments,
     present,
 )
 from cfr_ray.routing.pins import dump_pins, load_pins
-from cfr_ray.routing.router import Router, kind_of
+from cfr_ray.routing.router import Router, kind_of, solve_stored
 from cfr_ray.runtime.executor import Executor, Pending, Result
 from cfr_ray.stages.encoded_split import EncodedSplit, read_features
 
 SHARDS_PER_PARTIAL = 64  # A partial is 128 MiB a view at width 4096, so each covers many rows.
 FAN_IN = 4
-OF_ONE_ROW = ("earlier", "topic", "turn", "detail")
-"""Views that get no moments."""
+OF_ONE_ROW = ("earlier", "topic", "detail", LAST_TURN)
+"""The columns of a row's features that get no moments."""
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ def sum_to_a_few(
 
 def solve_router(executor: Executor, domains: Mapping[str, Weights], settings: Settings) -> Router:
     gpu = kind_of(settings.router).uses_gpu and settings.cluster.gpus_per_worker != 0
-    return executor.submit_central(_solve, domains, settings, gpu=gpu).result()
+    return executor.submit_central(solve_stored, domains, settings, gpu=gpu).result()
 
 
 def _partial_moments(files: Sequence[Location]) -> DomainMoments:
@@ -133,15 +133,6 @@ def _groups(
     found = find_groups(rows[kept], labels[kept], FEWEST_ROWS_A_SUM - (not kept.all()))
     found = Groups(found.counts * scale, found.centres)
     return old.groups + found if old and old.groups else found
-
-
-def _solve(domains: Mapping[str, Weights], settings: Settings, gpu: bool) -> Router:
-    readers = {name: partial(_read, moments) for name, moments in domains.items()}
-    return Router.solve(readers, settings.router, reject_rates=settings.reject_rates, gpu=gpu)
-
-
-def _read(moments: Weights) -> PackedMoments:
-    return PackedMoments(moments.read())
 
 
 def chunks(items: Sequence[Any], size: int) -> list[Sequence[Any]]:

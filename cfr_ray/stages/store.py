@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, fields
 
 from cfr_ray.data.weights import Files
 from cfr_ray.evaluation.record import HeldOut
-from cfr_ray.heads.answering import Answering
+from cfr_ray.heads.readout import Readout
 from cfr_ray.registry.artifacts import Artifacts
 from cfr_ray.registry.manifest import Domain, Part, StoredTest, StoredTraining
 
@@ -14,7 +14,7 @@ class NewExpert:
     """What answers for a domain, and the moments that its router and head are solved from."""
 
     weights: Files | None
-    answering: Answering
+    readout: Readout
     moments: Files
     held_out: HeldOut | None = None
 
@@ -55,9 +55,9 @@ def store_domain(
     return Domain(
         name=name,
         weights=artifacts.write(expert.weights) if expert.weights else None,
-        answering=artifacts.write(expert.answering.dump()) if expert.answering else None,
+        readout=artifacts.write(expert.readout.dump()) if expert.readout else None,
         moments=artifacts.write(expert.moments),
-        by_head=classifies or expert.answering.head is not None,
+        by_head=classifies or expert.readout.head is not None,
         held_out=expert.held_out,
         **vars(history),
     )

@@ -21,7 +21,7 @@ def unfixed(
     routes = expert_set.route(given.record.features)
     given.want(expert_set, routes)
     answer_lacking(context, settings, expert_set, [given])
-    scorer = Scorer(settings.data.scorer, settings.data.tolerance)
+    scorer = Scorer.of(settings.data)
     found = zip(given.record.names, outcomes(given.record, expert_set, routes), strict=True)
     return [(row, each) for row, each in found if each.expert != name or each.mark(scorer) < 1]
 

@@ -13,7 +13,7 @@ from cfr_ray.training.result import TrainingResult, is_finished, load_result
 def train_experts(
     context: Context, title: str, plans: Sequence[TrainingPlan]
 ) -> Iterator[TrainingResult]:
-    """Run these side by side, each from what its folder holds of an earlier attempt.
+    """Run the trainings, each from what its folder holds of an earlier attempt.
 
     The results come in order. A failed one raises in its turn, so those before it can be released.
     """
@@ -24,7 +24,7 @@ def train_experts(
         with context.progress.stage(f"{title}: training", steps) as advance:
             again = left
             while again:
-                ends = context.executor.train(again, advance)
+                ends = context.executor.train(again, context.scratch, advance)
                 errors |= {plan.folder: error for plan, error in zip(again, ends, strict=True)}
                 # Ray Train restarts workers only a few times, and halving may take more.
                 again = [plan for plan in again if STARTS_AGAIN in str(errors[plan.folder])]

@@ -16,6 +16,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from cfr_ray.config.plugins import with_defaults
 from cfr_ray.data.encoded import Encoded, RowReader
 from cfr_ray.data.location import Location
 from cfr_ray.data.sample import Sample
@@ -48,7 +49,7 @@ class TrainingLoop:
     report: Callable[[int], None]
     """Called on the first worker after each step, with the number of steps taken."""
     held_out: RowReader | None = None
-    replayed: int = 0
+    anchors: int = 0
     """How many of the last rows are mixed into every step, and add no steps."""
 
     def run(self, build: Callable[[torch.dtype], TrainableModel]) -> None:
@@ -62,10 +63,10 @@ class TrainingLoop:
         settings = micro_batch.as_halved(self.settings, self.folder)
         if settings.workers > 1:
             dist.barrier()  # All have read the micro-batch before any can halve it.
-        schedule = Schedule(len(self.rows) - self.replayed, settings, self.replayed)
+        schedule = Schedule(len(self.rows) - self.anchors, settings, self.anchors)
         dtype = training_dtype(settings.dtype, self.device)
         torch.manual_seed(settings.seed)
-        model = build(dtype)
+        model = with_defaults(build(dtype), TrainableModel)
         with closing(new_stepper(model, settings, schedule.passes, dtype)) as stepper:
             # Read before a checkpoint replaces them with the rates of its last step.
             peaks = [group["lr"] for group in stepper.optimizer.param_groups]
@@ -80,7 +81,7 @@ class TrainingLoop:
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-                self._halve_or_fail(model, schedule)
+                self._halve_or_fail(schedule)
                 return False
             seconds = (time.monotonic() - began) * len(losses) / (len(losses) - resumed_at)
             with stepper.whole_weights():
@@ -90,8 +91,8 @@ class TrainingLoop:
                     TrainingResult(weights, losses, seconds, curve).save(self.folder)
         return True
 
-    def _halve_or_fail(self, model: TrainableModel, schedule: Schedule) -> None:
-        if self.settings.micro_batch_size or getattr(model, "compares_rows", False):
+    def _halve_or_fail(self, schedule: Schedule) -> None:
+        if self.settings.micro_batch_size:
             raise TrainingError(
                 f"Training ran out of memory with {schedule.rows_per_pass} row(s) in a pass. "
                 "Lower train.micro_batch_size, or set train.gradient_checkpointing=true."
@@ -145,13 +146,12 @@ class TrainingLoop:
             torch.manual_seed(hash((self.settings.seed, step, dist.get_rank())))
             before, loss = stepper.loss_scale, 0.0
             for rows, counts, others in parts:
-                if hasattr(model, "compare_with"):
+                if model.compares_rows:
                     model.compare_with(tensors_of([*map(self.rows.read, others)], model))
                 tensors = tensors_of([row.result() for row in rows], model)
                 loss += stepper.accumulate(tensors, scale if counts else 0.0)
             if stepper.loss_scale >= before:
-                if hasattr(model, "after_step"):
-                    model.after_step()
+                model.after_step()
                 return loss
             if stepper.loss_scale <= 1:
                 return math.nan

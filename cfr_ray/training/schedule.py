@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class Schedule:
     rows: int
     settings: TrainSettings
-    replayed: int = 0
+    anchors: int = 0
     """How many further rows follow these. Each step adds as many of them as it has of its own."""
 
     @property
@@ -29,13 +29,13 @@ class Schedule:
     @property
     def passes(self) -> int:
         """Forward passes per step, the same on every worker."""
-        share = math.ceil(self._with_replay(self.settings.batch_size) / self.settings.workers)
+        share = math.ceil(self._with_anchors(self.settings.batch_size) / self.settings.workers)
         return math.ceil(share / (self.settings.micro_batch_size or share))
 
     @property
     def rows_per_pass(self) -> int:
         """At most."""
-        rows = self._with_replay(min(self.rows, self.settings.batch_size))
+        rows = self._with_anchors(min(self.rows, self.settings.batch_size))
         return math.ceil(rows / (self.settings.workers * self.passes))
 
     def batches(self) -> Iterator[np.ndarray]:
@@ -46,8 +46,8 @@ class Schedule:
             if step % per_epoch == 0:
                 order = random.permutation(self.rows)
             own = order[step % per_epoch * size :][:size]
-            # Drawn apart, so that a step's own rows are the same with replay and without.
-            old = np.random.default_rng((self.settings.seed, step)).permutation(self.replayed)
+            # Drawn apart, so that a step's own rows are the same with anchors and without.
+            old = np.random.default_rng((self.settings.seed, step)).permutation(self.anchors)
             yield np.concatenate([own, self.rows + old[: len(own)]])
 
     def share(self, batch: np.ndarray, lengths: np.ndarray, rank: int) -> list[np.ndarray]:
@@ -65,5 +65,5 @@ class Schedule:
             return 1.0
         return (1 + math.cos(math.pi * (step - warmup) / (self.steps - warmup))) / 2
 
-    def _with_replay(self, rows: int) -> int:
-        return rows + min(rows, self.replayed)
+    def _with_anchors(self, rows: int) -> int:
+        return rows + min(rows, self.anchors)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from cfr_ray.data.encoded import Encoded
 from cfr_ray.data.weights import Files
@@ -13,28 +13,38 @@ if TYPE_CHECKING:
 
     from cfr_ray.data.sample import Sample
 
+    Rows = Sequence[Mapping[str, torch.Tensor]]
 
-class TrainableModel(Protocol):
-    """The weights that train for one domain. Also a `torch.nn.Module`.
 
-    If its loss compares a step's rows with each other, it has `compare_with(rows)`, which is
-    given the step's other rows before each pass. Or else it sets `compares_rows = True`: its
-    micro-batch is then never halved, since that would change the result.
+class TrainableModel:
+    """The weights that train for one domain. A subclass extends `torch.nn.Module` first."""
 
-    If it has `after_step()`, that is called after each step of the optimiser.
-    """
-
-    def __call__(self, rows: Sequence[Mapping[str, torch.Tensor]]) -> torch.Tensor:
-        """Return the loss summed over the rows' targets."""
+    def __call__(self, rows: Rows) -> torch.Tensor:
+        """Return the loss, summed over the rows' targets."""
+        raise NotImplementedError
 
     def encode(self, samples: Sequence[Sample]) -> list[Encoded]:
         """Encode training rows again, for which the cache had no room."""
+        raise NotImplementedError
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         """Return the optimiser's groups, each with its `params` and `lr`."""
+        raise NotImplementedError
 
     def export(self) -> dict[str, Files]:
         """Return the `expert`, and `shared` weights if the method changes any."""
+        raise NotImplementedError
+
+    def compare_with(self, rows: Rows) -> None:
+        """Take the step's other rows before each pass, for a loss that compares rows."""
+
+    def after_step(self) -> None:
+        """Called after each step of the optimiser."""
+
+    @property
+    def compares_rows(self) -> bool:
+        """If not, the loop spares itself reading the rows for `compare_with`."""
+        return type(self).compare_with is not TrainableModel.compare_with
 
 
 def tensors_of(

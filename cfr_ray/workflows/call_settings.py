@@ -2,40 +2,66 @@
 
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
-from cfr_ray.config.requested import RequestedSettings
+from cfr_ray.config.requested import RequestedSettings, with_unfixed
 from cfr_ray.config.settings import Settings
 from cfr_ray.errors import InputError, SettingsError
 from cfr_ray.models.hub import ModelSource, pin, pin_embedder
 from cfr_ray.registry.manifest import Release
 
 
+@dataclass(frozen=True)
 class CallSettings:
-    def __init__(
-        self, start: Release | None, requested: RequestedSettings, has_gpu: Callable[[], bool]
-    ) -> None:
-        self.start, self.requested = start, requested
+    start: Release | None
+    """The agent's newest release when the call began."""
+    requested: RequestedSettings
+    first: Settings
+    """The agent's defaults at that time or, for a new agent, those that it begins with."""
+    lasting: dict[str, Any]
+    """The values that become the agent's defaults."""
+    passing: dict[str, Any]
+    """The values of this call, which lie on top of those."""
+    uses_domain_defaults: bool = True
+    """Whether a stored `domains.NAME.*` applies. `upgrade` has each training's own settings."""
+
+    @classmethod
+    def of(
+        cls, start: Release | None, requested: RequestedSettings, has_gpu: Callable[[], bool]
+    ) -> "CallSettings":
+        """Raises SettingsError for what the agent cannot take."""
         if start:
-            self._first_defaults = start.manifest.defaults
-            self.requested = _with_branches_resolved(requested, self._first_defaults)
+            first = start.manifest.defaults
+            requested = _with_branches_resolved(requested, first)
         else:
-            self._first_defaults = _pinned(requested.for_new_agent(has_gpu))
-        self.common = self.on(start)[0]
+            first = _pinned(requested.for_new_agent(has_gpu))
+        requested.resolve(_with_folders_pinned(first), new=start is None)
+        values = (requested.config if start else {}) | requested.overrides
+        return cls(start, requested, first, requested.lasting, values)
+
+    @cached_property
+    def common(self) -> Settings:
+        """The call's settings, before any domain's own."""
+        return self.on(self.start)[0]
 
     def on(self, base: Release | None) -> tuple[Settings, Settings]:
-        """Return the settings of this call, and the agent's defaults after it."""
-        first = self._first_defaults
-        stored = base.manifest.defaults if base else first
-        if first.models != stored.models:
+        """Return the settings of this call on top of a release, and the defaults after it."""
+        stored = base.manifest.defaults if base else self.first
+        if stored.models != self.first.models:
             raise InputError("Another run gave this agent a different backbone meanwhile.")
-        return self.requested.resolve(_with_folders_pinned(stored), new=self.start is None)
+        defaults = with_unfixed(_with_folders_pinned(stored), self.lasting)
+        return with_unfixed(defaults, self.passing), defaults
+
+    def for_domain(self, settings: Settings, name: str) -> Settings:
+        return self.requested.for_domain(settings, name) if self.uses_domain_defaults else settings
 
     def by_domain(self, names: Collection[str]) -> dict[str, Settings]:
         self.requested.refuse_other_domains(names)
-        own = {name: self.requested.for_domain(self.common, name) for name in names}
+        own = {name: self.for_domain(self.common, name) for name in names}
         if any(each.train.deepspeed for each in own.values()) and not find_spec("deepspeed"):
             raise SettingsError("train.deepspeed: DeepSpeed is not installed here.")
         return own

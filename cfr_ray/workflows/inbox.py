@@ -17,13 +17,13 @@ from cfr_ray.data.layouts.table import read_layout
 from cfr_ray.data.location import Location
 from cfr_ray.data.sources import Source, check_name
 from cfr_ray.errors import DataError, InputError
+from cfr_ray.feedback.inbox.cases import Case
+from cfr_ray.feedback.inbox.rows import row_of, spreadsheet
+from cfr_ray.feedback.inbox.sorting import sort_cases
+from cfr_ray.feedback.log.folder import FEEDBACK, LogFolder, Segment
+from cfr_ray.feedback.log.lines import FORMAT, Written, dump_line
 from cfr_ray.registry.manifest import Release
 from cfr_ray.results import Group, Inbox
-from cfr_ray.serving.inbox.cases import Case
-from cfr_ray.serving.inbox.rows import row_of, spreadsheet
-from cfr_ray.serving.inbox.sorting import sort_cases
-from cfr_ray.serving.log.folder import FEEDBACK, LogFolder, Segment
-from cfr_ray.serving.log.lines import FORMAT, Written, dump_line
 
 
 def inbox(

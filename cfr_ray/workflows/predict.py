@@ -4,8 +4,8 @@ import json
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate, chain
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import IO, Any
@@ -14,17 +14,14 @@ import numpy as np
 
 from cfr_ray.config.requested import RequestedSettings
 from cfr_ray.config.settings import Settings
-from cfr_ray.data.checking import Checker
 from cfr_ray.data.job_folder import refuse_temporary
 from cfr_ray.data.location import Location
-from cfr_ray.data.reading import read_chunks
 from cfr_ray.data.rows import Rows
 from cfr_ray.data.sample import Sample
 from cfr_ray.data.sources import DomainFiles, Source
 from cfr_ray.errors import DataError, InputError
 from cfr_ray.evaluation.scorers import Scorer, row_kind
 from cfr_ray.inference.expert_set import BASE
-from cfr_ray.inference.request import Request
 from cfr_ray.inference.runner import Sampling
 from cfr_ray.registry.home import Home
 from cfr_ray.registry.manifest import Release
@@ -37,10 +34,7 @@ from cfr_ray.runtime.executors import Executors
 from cfr_ray.runtime.loaded_model import LoadedModel
 from cfr_ray.runtime.progress import Progress
 from cfr_ray.stages.feed import feed
-from cfr_ray.stages.read import reader
-
-FEW_ROWS = 128
-"""Up to this many, answering in this process is done sooner than Ray would be."""
+from cfr_ray.stages.read import checking
 
 
 @dataclass(frozen=True)
@@ -55,13 +49,14 @@ class _PredictShard:
 
     def __call__(self, model: LoadedModel, samples: list[Sample]) -> list[dict[str, Any]]:
         expert_set = cache.load(self.expert_set)
-        requests = [
-            Request(
-                sample, expert_set, self.expert, self.sampling, self.route_only, force=self.force
-            )
-            for sample in samples
-        ]
-        model.engine.run(requests)
+        requests = model.engine.answer(
+            samples,
+            expert_set,
+            route_only=self.route_only,
+            expert=self.expert,
+            sampling=self.sampling,
+            force=self.force,
+        )
         lines = []
         for sample, request in zip(samples, requests, strict=True):
             answer = request.answer()
@@ -84,7 +79,6 @@ class Predictor:
     sampling: Sampling = Sampling()
     requested: RequestedSettings | None = None
     force: bool = False
-    warnings: list[str] = field(default_factory=list)
 
     def write(
         self, files: DomainFiles, out: Location, expert: str, *, route_only: bool
@@ -103,7 +97,7 @@ class Predictor:
             rows=experts.total(),
             experts=experts,
             release=self.release.number,
-            warnings=self.warnings,
+            warnings=self.progress.warnings,
             accuracy=100 * fmean(scores) if scores else None,
         )
 
@@ -113,11 +107,9 @@ class Predictor:
         """They arrive in any order and wait on disk, so the first comes when all are done."""
         settings, expert_set = self.release.manifest.settings, self.release.expert_set()
         expert_set.require(expert)
-        sources = files.test or files.train
-        here = self.executors.is_enough_here(settings) and _are_few(sources, settings)
         with tempfile.TemporaryFile() as lines:
             with (
-                self.executors.here() if here else self.executors.distributed() as executor,
+                self.executors.for_call() as executor,
                 cache.Cache(self.home, "", settings).scratch() as scratch,
             ):
                 context = Context(executor, scratch, self.progress)
@@ -133,28 +125,23 @@ class Predictor:
                 yield (line := json.loads(lines.readline()))
                 warned += "warnings" in line
         if warned:
-            self.warnings.append(f"{warned:,} of the answers have `warnings`.")
-            self.progress.note(f"Warning: {self.warnings[-1]}")
+            self.progress.warn([f"{warned:,} of the answers have `warnings`."])
 
     def _scorers(self) -> dict[str | None, Scorer]:
         """The one that each domain is tested with, unless this call names another."""
         manifest = self.release.manifest
-        usual = Scorer(manifest.settings.data.scorer, manifest.settings.data.tolerance)
+        usual = Scorer.of(manifest.settings.data)
         own = {d.name: scorer_of(d, self.requested) if d.tests else usual for d in manifest.domains}
         return dict([(None, usual), *own.items()])
 
     def _read(self, context: Context, files: DomainFiles) -> Rows:
         settings = self.release.manifest.settings
-        with self.progress.stage("Checking") as advance:
-            checker = Checker(settings.reading, reader(context, settings), advance)
+        with checking(context, settings, files.location.name) as checker:
             rows = checker.rows(files.test or files.train, answers=False)
         if checker.problems or not len(rows):
             problems = checker.problems.texts()
             raise DataError("\n".join(problems) or f"{files.location}: has no rows.")
-        self.warnings = checker.warnings
-        self.progress.note(f"Read {checker.usage.summary}")
-        for warning in self.warnings:
-            self.progress.note(f"Warning: {warning}")
+        self.progress.warn(checker.warnings)
         return rows
 
 
@@ -168,11 +155,6 @@ def _check_output(out: Location, inputs: Sequence[Source]) -> None:
             out.delete_file()
     except OSError as error:
         raise InputError(f"--out {out}: cannot be written ({error}).") from None
-
-
-def _are_few(sources: Sequence[Source], settings: Settings) -> bool:
-    chunks = chain.from_iterable(read_chunks(source, settings.reading) for source in sources)
-    return all(rows <= FEW_ROWS for rows in accumulate(len(chunk.rows) for chunk in chunks))
 
 
 def _spool_answers(

@@ -40,7 +40,7 @@ def without(base: Release, name: str) -> Change:
 def forget(
     registry: Registry, name: str, executor: Executor, progress: Progress
 ) -> tuple[Release, Verdict]:
-    with changing(registry, executor.stop_workers):
+    with changing(registry):
         if release := finish_interrupted(registry, f"forget {name}"):
             return release, FINISHED
         return apply(registry, without(registry.release(CHALLENGER), name), executor, progress)
@@ -49,7 +49,7 @@ def forget(
 def reroute(
     registry: Registry, requested: RequestedSettings, executor: Executor, progress: Progress
 ) -> tuple[Release, Verdict]:
-    with changing(registry, executor.stop_workers):
+    with changing(registry):
         base = registry.release(CHALLENGER)
         manifest = base.manifest
         requested.refuse_other_domains([domain.name for domain in manifest.domains])

@@ -9,7 +9,7 @@ from cfr_ray.data.sample import MAX_IMAGES
 from cfr_ray.errors import InputError
 from cfr_ray.models.hub import hub_revision
 from cfr_ray.models.peft_files import CONFIG_FILE, has_projector_lora
-from cfr_ray.models.prompts import Prompter
+from cfr_ray.models.prompts.prompter import Prompter
 from cfr_ray.models.vllm_support import RANKS, VllmSupport
 from cfr_ray.registry.manifest import Release
 from cfr_ray.results import VllmCommands
@@ -85,9 +85,7 @@ def _module(name: str, path: Path) -> str:
 
 def _notes(release: Release, experts: list[str]) -> list[str]:
     notes, manifest = [], release.manifest
-    closed = [
-        d.name for d in manifest.domains if d.name in experts and release.answering(d).choices
-    ]
+    closed = [d.name for d in manifest.domains if d.name in experts and release.readout(d).choices]
     if closed:
         notes.append(
             f"The answers of {', '.join(closed)} are a closed set. vLLM keeps to one only if the "

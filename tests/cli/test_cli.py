@@ -9,7 +9,7 @@ import pytest
 
 from cfr_ray import Agent
 from cfr_ray.cli.main import run
-from cfr_ray.workflows.demo_data import write_demo_data
+from cfr_ray.workflows.demo.data import write_demo_data
 from tests import tiny
 from tests.processes import beyond_loopback, python, started, wait_until
 
@@ -105,10 +105,6 @@ def test_learn_survives_kills_and_runs_quietly_on_loopback(agent, domains, tmp_p
         trainers.append(set())
         with started(command, tmp_path) as killed:
             wait_until(partial(watched, killed, moment), 600)
-            driver = {each.path for each in killed.process.memory_maps()}
-            assert any("_raylet" in path for path in driver) and not any(
-                "libtorch" in path for path in driver
-            )
             folder = Path(killed.named("raylet/raylet")[0].environ()["RAY_TMPDIR"])
             killed.process.send_signal(stop)
             assert killed.process.wait(120) == (1 if stop == SIGTERM else -9)

@@ -115,7 +115,10 @@ def kill(processes):
 def battered(cluster, learn):
     """One job that meets every fault in turn."""
     job, checkpoints, killed_at = learn("bins"), Checkpoints(cluster), {}
-    for actor, when in (("EncoderActor", "EncoderActor.run"), ("RouterActor", "RouterActor")):
+    for actor, when in (
+        ("MapBatches(Encoder)", "MapBatches(Encoder)).submit"),
+        ("RouterActor", "RouterActor"),
+    ):
         wait_until(lambda when=when: cluster.named(when) or job.process.poll() is not None, 600)
         assert job.process.poll() is None, job.out.read_text()
         kill(cluster.named(actor))

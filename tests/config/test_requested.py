@@ -3,8 +3,10 @@ from importlib import resources
 import pytest
 
 from cfr_ray import Settings, SettingsError
+from cfr_ray.config.files import preset_names
 from cfr_ray.config.lifetimes import commands_using
-from cfr_ray.config.requested import RequestedSettings, flatten, preset_names
+from cfr_ray.config.requested import RequestedSettings
+from cfr_ray.config.values import flatten
 
 
 def first(config=None, gpu=False, **overrides):

@@ -145,5 +145,5 @@ def test_a_data_set_on_the_hub(hub, tmp_path):
     for address in ("hf://datasets/acme/bins", "hf://datasets/acme/bins@main/en"):
         result = check(address)
         assert (read(result), result.test_rows) == (ROWS, 1)
-    assert "the hub does not give it out" in check("hf://datasets/acme/none").problems[0]
+    assert "the hub refuses to download it" in check("hf://datasets/acme/none").problems[0]
     assert "expected hf://datasets/OWNER/NAME" in check("hf://acme/bins").problems[0]

@@ -49,7 +49,7 @@ def test_images_are_found_by_what_they_are(save, check, row, images):
 @pytest.mark.parametrize(
     ("row", "words"),
     [
-        (QA | {"imageId": 12}, "'imageId' is '12', which is no image file"),
+        (QA | {"imageId": 12}, "'imageId' is '12', which is not an image file"),
         (QA | {"scan": "gone.png"}, "image not found: gone.png"),
         (QA | {"left_eye": "red.png", "right_eye": "gone.png"}, "image not found: gone.png"),
         (QA | {"question": "<image>\nWhat?"}, "the text has <image>"),

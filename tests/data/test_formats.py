@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from cfr_ray.config.settings import DataSettings
 from cfr_ray.data.checking import Checker
-from cfr_ray.data.containers import json_cursor, json_rows
+from cfr_ray.data.containers import json_rows
 from cfr_ray.data.fields.columns import Columns
 from cfr_ray.data.finding import find_files
 from cfr_ray.data.image_files import read_image
@@ -234,15 +234,12 @@ def test_remote_files_and_their_images(folder):
 
 @given(
     st.lists(st.dictionaries(st.text("ab", max_size=3), st.text() | st.integers() | st.none())),
-    st.integers(1, 9),
+    st.sampled_from([None, 1]),
 )
-def test_an_array_reads_the_same_wherever_its_pieces_are_cut(rows, chunk):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(json_cursor, "_CHUNK", chunk)
-        found = json_rows.json_rows(
-            io.StringIO(json.dumps(rows, indent=1)), Columns(DataSettings()), lines=False
-        )
-        assert [row for _, row in found] == rows
+def test_an_array_reads_as_the_standard_library_wrote_it(rows, indent):
+    text = io.StringIO(json.dumps(rows, indent=indent))
+    found = json_rows.json_rows(text, Columns(DataSettings()), lines=False)
+    assert [row for _, row in found] == rows
 
 
 @pytest.mark.parametrize(

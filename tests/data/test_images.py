@@ -10,7 +10,7 @@ from PIL import Image
 from cfr_ray import DataError
 from cfr_ray.data.image_files import picture_of
 from cfr_ray.data.images import Picture
-from cfr_ray.models.image_cropping import without_unseen_ends
+from cfr_ray.models.prompts.image_cropping import without_unseen_ends
 
 
 def loaded(image, kind="PNG", **options):

@@ -8,7 +8,7 @@ from cfr_ray.data.finding import find_files
 from cfr_ray.data.location import Location
 from cfr_ray.data.sample import ToolCall
 from cfr_ray.evaluation.scorers import Scorer
-from cfr_ray.heads.answer_set import AnswerSet
+from cfr_ray.heads.training_labels import TrainingLabels
 
 SCHEMA = {"type": "object", "properties": {"x": {"type": "number"}}}
 FUNCTION = {"name": "f", "parameters": SCHEMA}
@@ -113,7 +113,7 @@ def test_only_real_tools_and_calls_change_a_checksum(save):
 def test_calls_are_neither_a_closed_set_nor_a_heads_labels(save, turns):
     labelled = [{"messages": [ASKED, DONE | {"content": c}]} for c in ["yes", "done"] * 30]
     rows = read(save(*labelled, *[{"messages": [ASKED, *turns]}] * 5))
-    answers = AnswerSet.of(rows, len(rows))
+    answers = TrainingLabels.of(rows, len(rows))
     assert answers.names == ("done", "yes") and not (answers.is_closed or answers.suits_a_head())
 
 

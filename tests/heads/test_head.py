@@ -6,9 +6,9 @@ from sklearn.linear_model import Ridge
 
 from cfr_ray.data.sample import Sample, Turn
 from cfr_ray.heads import head
-from cfr_ray.heads.answer_set import AnswerSet
 from cfr_ray.heads.calibration import Calibration
 from cfr_ray.heads.head import HeadMoments
+from cfr_ray.heads.training_labels import TrainingLabels
 
 NAMES = ("a", "b", "c")
 
@@ -43,7 +43,7 @@ def test_extending_stored_moments_equals_learning_at_once(cut):
 
 def answer_set(answers):
     samples = [Sample((Turn.of("user", ["?"]),), answers=(answer,)) for answer in answers]
-    return AnswerSet.of(samples, len(samples))
+    return TrainingLabels.of(samples, len(samples))
 
 
 @pytest.mark.parametrize(

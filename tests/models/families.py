@@ -9,7 +9,7 @@ import tokenizers
 import torch
 import transformers as hf
 
-from cfr_ray.models.family import family_of
+from cfr_ray.models.families.family import family_of
 from tests import tiny
 
 TOWER = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2}

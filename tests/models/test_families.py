@@ -14,7 +14,7 @@ from cfr_ray.config.settings import GenerateSettings
 from cfr_ray.data.sample import Sample, Turn
 from cfr_ray.inference.engine import Engine
 from cfr_ray.methods.base import TrainingData, load_method
-from cfr_ray.models.family import DECODERS, FAMILIES
+from cfr_ray.models.families.family import DECODERS, FAMILIES
 from tests import tiny
 from tests.inference.conftest import expert_set_of, request, routed, run_staggered
 from tests.models import families

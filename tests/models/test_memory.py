@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from cfr_ray import Agent, Settings, SettingsError
-from cfr_ray.config.requested import with_values
+from cfr_ray.config.values import with_values
 from cfr_ray.methods.base import TrainingData, load_method
 from cfr_ray.models import hardware, loading
 from cfr_ray.models.loading import ModelLoader

@@ -11,7 +11,7 @@ from cfr_ray.config.settings import BackboneSettings
 from cfr_ray.data.call_text import spelled
 from cfr_ray.data.sample import Sample, ToolCall, Turn, conversation
 from cfr_ray.evaluation.scorers import Scorer
-from cfr_ray.models.prompts import Prompter
+from cfr_ray.models.prompts.prompter import Prompter
 from cfr_ray.routing.conversation import read_conversation
 from tests import tiny, tool_templates
 

@@ -28,6 +28,7 @@ def test_changed_weights_are_refused_and_the_advice_works(llava, domains, tmp_pa
     model, home = shutil.copytree(llava, tmp_path / "model"), tmp_path / "home"
     first = {"backbone.model": model, **tiny.LASTING, **QUICK}
     Agent(home=home).learn(domains["colour"], config="cpu", overrides=first)
+    Agent(home=home).promote(1)
     change_a_weight(model / "model.safetensors")
     for command in (
         lambda agent: agent.learn(domains["bins"], overrides=QUICK),
@@ -37,7 +38,8 @@ def test_changed_weights_are_refused_and_the_advice_works(llava, domains, tmp_pa
         with pytest.raises(SettingsError, match=r"backbone\.model: the weights in") as refusal:
             command(Agent(home=home))
     advice = shlex.split(str(refusal.value).partition("run: cfr ")[2])
-    assert run([*advice, "--home", str(home)]) == 0
+    assert run([*advice, "--home", str(home)]) == 3  # One step is too few to pass the review.
+    Agent("NEW_AGENT", home).promote(1)
     assert Agent("NEW_AGENT", home).ask("what colour", tiny.png()).expert == "colour"
 
     monkeypatch.setenv("CFR_BACKBONE_FOLDER", str(llava))

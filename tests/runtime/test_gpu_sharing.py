@@ -6,110 +6,45 @@ import pytest
 import torch
 
 from cfr_ray import CfrError, Settings
-from cfr_ray.runtime import gpu_wait, on_ray, resources, trainers
+from cfr_ray.runtime import gpu_wait, resources
 from cfr_ray.runtime.executor import TrainingPlan
+from cfr_ray.runtime.on_ray import side_by_side
 from cfr_ray.runtime.serve_state import ServeState
 
 
-class Cluster:
-    def __init__(self, gpus, patch):
-        cluster, self.gpus, self.held, self.events = self, gpus, {}, []
-
-        class Encoders(list):
-            def grow(self, count, gpus, *_):
-                while len(self) < count:
-                    self.append(cluster.start("encoder", gpus))
-
-            def shrink(self, count):
-                while len(self) > count:
-                    del cluster.held[self.pop()]
-
-            def wait_until_placed(self):
-                assert self and cluster.free() >= 0
-
-            def free_gpus(self):
-                cluster.events += ["unload"] * len(self)
-
-            def run(self, *_):
-                assert cluster.free() + sum(map(cluster.held.get, self[1:])) >= 0, "it would hang"
-                cluster.events.append("encode")
-                return ()
-
-        class Trainers:
-            is_fresh = True
-
-            def __init__(self, settings, workers, gpus):
-                self.workers, self.gpus = workers, workers.count * gpus
-                self.key = cluster.start("trainers", self.gpus)
-
-            def begin(self, plan):
-                assert cluster.free() >= 0, "it would hang"
-                cluster.events.append("train")
-
-            def progress(self):
-                return 1, True
-
-            def stop(self):
-                del cluster.held[self.key]
-
-        patch.setattr(on_ray, "EncoderPool", Encoders)
-        patch.setattr(trainers, "TrainerGroup", Trainers)
-        patch.setattr(on_ray.OnRay, "_join", lambda _: None)
-        patch.setattr(resources, "is_private", lambda: True)
-        ray = SimpleNamespace(
-            cluster_resources=lambda: {"CPU": 16, "GPU": gpus},
-            available_resources=lambda: {"GPU": self.free()},
-            nodes=lambda: [{"Alive": True, "Resources": {"CPU": 16}}],
-        )
-        patch.setattr(resources, "ray", ray)
-
-    def start(self, kind, gpus):
-        self.events.append(f"start {kind}")
-        self.held[key := len(self.events)] = gpus
-        return key
-
-    def free(self):
-        return self.gpus - sum(self.held.values())
-
-    def learn_two_domains(self, workers=1):
-        executor, settings = on_ray.OnRay(), Settings(train={"workers": workers})
-        executor.warm_up(settings, [settings])
-        for _ in range(2):
-            list(executor.stream(settings, range(20)))
-            executor.train([TrainingPlan(settings, None, None)], lambda steps: None)
-        return self.events
+def pretend_gpus(patch, gpus, held=0):
+    patch.setattr(resources, "is_private", lambda: True)
+    ray = SimpleNamespace(
+        cluster_resources=lambda: {"CPU": 16, "GPU": gpus},
+        available_resources=lambda: {"GPU": gpus - held},
+        nodes=lambda: [{"Alive": True, "Resources": {"CPU": 16}}],
+    )
+    patch.setattr(resources, "ray", ray)
 
 
-def test_on_one_gpu_both_stay_alive_and_the_encoder_unloads_before_training(monkeypatch):
-    events = Cluster(1, monkeypatch).learn_two_domains()
-    assert events == ["start encoder", "start trainers", *["encode", "unload", "train"] * 2]
-
-
-def test_with_a_spare_gpu_the_trainers_start_once(monkeypatch):
-    assert Cluster(4, monkeypatch).learn_two_domains(2).count("start trainers") == 1
-
-
-@pytest.mark.parametrize(("workers", "served"), [(2, 0), (1, 1)])
-def test_without_a_spare_gpu_they_take_turns(monkeypatch, workers, served):
-    cluster = Cluster(2, monkeypatch)
-    cluster.start("server", served)
-    assert cluster.learn_two_domains(workers).count("start trainers") == 2
+@pytest.mark.parametrize(
+    ("gpus", "workers", "expected"),
+    [(1, 1, [[0, 1, 2]]), (2, 1, [[0, 2], [1]]), (3, 2, [[0, 1, 2]]), (8, 2, [[0], [1], [2]])],
+)
+def test_domains_train_side_by_side_only_where_there_are_gpus_for_it(
+    monkeypatch, gpus, workers, expected
+):
+    pretend_gpus(monkeypatch, gpus)
+    plans = [TrainingPlan(Settings(train={"workers": workers}), None, n) for n in range(3)]
+    assert [[plan.folder for plan in own] for own, _ in side_by_side(plans)] == expected
 
 
 def test_the_encoders_leave_room_for_a_solve(monkeypatch):
-    cluster = Cluster(2, monkeypatch)
-    list(on_ray.OnRay().stream(Settings(), range(20)))
-    assert len(cluster.held) == 2 and max(cluster.held.values()) <= 1 - resources.ROUTER_PART
+    pretend_gpus(monkeypatch, 2)
+    encoders = resources.Workers.plan(Settings(), None, "encode.workers")
+    assert encoders.count == 2 and 0.5 < encoders.reserved_gpus() <= 1 - resources.ROUTER_PART
 
 
 @pytest.mark.parametrize(("wanted", "told"), [(2, 1), (1, 0)])
-def test_a_wait_for_a_servers_gpu_is_told_once(monkeypatch, caplog, wanted, told):
-    Cluster(2, monkeypatch)
+def test_a_wait_for_a_servers_gpu_is_told(monkeypatch, caplog, wanted, told):
+    pretend_gpus(monkeypatch, 2, held=0.99)
     monkeypatch.setattr(gpu_wait, "serve_state", lambda: ServeState(gpus={"cfr-xray": 0.99}))
-    monkeypatch.setattr(gpu_wait, "_LOOK_SECONDS", 0)
-    wait = gpu_wait.GpuWait(wanted)
-    wait.explain()
-    wait.explain()
+    gpu_wait.announce_wait(wanted)
     assert caplog.text.count("Waiting for a GPU") == caplog.text.count("cfr-xray holds") == told
 
 

@@ -15,8 +15,8 @@ from cfr_ray.runtime.resources import Workers
 from cfr_ray.serving.application import first_release
 from cfr_ray.serving.dispatcher import Dispatcher
 from cfr_ray.serving.guards import key_digest
-from cfr_ray.serving.log.request_log import RequestLog
 from cfr_ray.serving.replica import Replica
+from cfr_ray.serving.request_log import RequestLog
 from cfr_ray.serving.routes import http_app
 from tests.processes import wait_until
 

@@ -17,8 +17,8 @@ from cfr_ray.data.finding import find_files
 from cfr_ray.data.image_files import read_image
 from cfr_ray.data.location import Location
 from cfr_ray.data.sample import ToolCall, Turn
+from cfr_ray.feedback.log.folder import Segment
 from cfr_ray.serving.api.chat import ChatBody
-from cfr_ray.serving.log.folder import Segment
 from tests import browser, talk, tiny
 from tests.processes import wait_until
 from tests.serving.conftest import KEY, SORRY

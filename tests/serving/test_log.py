@@ -15,11 +15,11 @@ import pytest
 from cfr_ray import NotFoundError, Settings, StorageError
 from cfr_ray.data.images import Picture
 from cfr_ray.data.sample import question_sample
-from cfr_ray.serving.log import pruning, reading, writer
-from cfr_ray.serving.log.folder import Segment
-from cfr_ray.serving.log.lines import Feedback, models_digest
-from cfr_ray.serving.log.request_log import Exchange, RequestLog
+from cfr_ray.feedback.log import pruning, reading, writer
+from cfr_ray.feedback.log.folder import Segment
+from cfr_ray.feedback.log.lines import Feedback, models_digest
 from cfr_ray.serving.protocol import ApiError, Question, Update
+from cfr_ray.serving.request_log import Exchange, RequestLog
 from tests import tiny
 from tests.data.test_buckets import bucket  # noqa: F401
 from tests.processes import wait_until

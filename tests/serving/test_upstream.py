@@ -13,7 +13,7 @@ from PIL import Image
 from cfr_ray import Agent, InputError, Settings
 from cfr_ray.data.encoded import Encoded
 from cfr_ray.inference.runner import Generation, Sampling
-from cfr_ray.models.tool_calls import CallFormat
+from cfr_ray.models.prompts.tool_calls import CallFormat
 from cfr_ray.registry.home import Home
 from cfr_ray.serving.upstream import forwarder
 from cfr_ray.serving.upstream.reply_stream import ReplyStream

@@ -10,17 +10,19 @@ from cfr_ray.stages.encoded_rows import ENTRY, EncodedRows
 from cfr_ray.stages.encoded_split import EncodedSplit
 
 
-def test_a_deep_tree_counts_every_row_once(warm_ray, tmp_path, monkeypatch):
+def test_a_deep_tree_counts_every_row_once(ray_executor, tmp_path, monkeypatch):
     monkeypatch.setattr(reduce, "SHARDS_PER_PARTIAL", 1)
     features = np.random.default_rng(0).normal(size=(90, 5)).astype(np.float32)
     shards, folder = np.array_split(np.arange(90), 19), Location.of(tmp_path)
     for number, rows in enumerate(shards):
         cache.save(folder / f"{number}.features", [{"text": row} for row in features[rows]])
     split = EncodedSplit(EncodedRows(folder, np.zeros(90, ENTRY)), shards)
-    moments = load_moments(reduce.reduce_moments(warm_ray, split, np.arange(90)).result())["text"]
+    moments = load_moments(reduce.reduce_moments(ray_executor, split, np.arange(90)).result())[
+        "text"
+    ]
     assert moments.count == 90
     np.testing.assert_allclose(moments.gram, features.T.astype(float) @ features, rtol=1e-12)
 
     cache.save(folder / "3.features", [{"text": features[0]}])
     with pytest.raises(CfrError, match="cover 86 rows, and the domain has 90"):
-        reduce.reduce_moments(warm_ray, split, np.arange(90)).result()
+        reduce.reduce_moments(ray_executor, split, np.arange(90)).result()

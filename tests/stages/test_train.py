@@ -5,9 +5,11 @@ import json
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import peft
+import psutil
 import pytest
 import safetensors.torch
 import torch
@@ -65,7 +67,7 @@ def samples(domains):
 
 @pytest.fixture
 def train(samples, tmp_path):
-    def run(settings, cached=None, executor=None, name="run", held_out=()):
+    def run(settings, cached=None, executor=None, name="run", held_out=(), then=None):
         runner, folder = load_method(settings).runner(torch.device("cpu")), Location.of(tmp_path)
         encoded = runner.encode(samples, answers=True)
         index = [write_shard(folder, 0, encoded[:cached])]
@@ -78,7 +80,9 @@ def train(samples, tmp_path):
             folder / name,
         )
         context = Context(executor or InProcess(), folder, Progress(shown=False))
-        return next(train_experts(context, name, [plan]))
+        later = [replace(plan, settings=then, folder=folder / "next")] if then else []
+        first, *_ = train_experts(context, name, [plan, *later])
+        return first
 
     return run
 
@@ -142,14 +146,15 @@ def assert_same(trained, settings, samples):
     torch.testing.assert_close(weights_of(trained), weights, atol=2e-3, rtol=0)
 
 
-def test_two_workers_under_zero_3_train_what_one_plain_loop_does(train, llava, samples, warm_ray):
+def test_two_workers_under_zero_3_train_what_one_plain_loop_does(
+    train, llava, samples, ray_executor
+):
     """The cache has room for only half of the rows, so the workers encode the others again."""
     settings = settings_of(llava, workers=2, zero_stage=3, micro_batch_size=2)
-    trained = train(settings, cached=5, executor=warm_ray, held_out=[0, 1, 7])
+    # The same workers then load a second model, as they do for the next domain.
+    then = settings_of(llava, workers=2, zero_stage=3, max_steps=1)
+    trained = train(settings, cached=5, executor=ray_executor, held_out=[0, 1, 7], then=then)
     assert_same(trained, settings, samples)
-    # The same workers load a second model, as they do for the next domain.
-    settings = settings_of(llava, workers=2, zero_stage=3, max_steps=1)
-    assert train(settings, executor=warm_ray, name="next").weights
     alone = train(settings_of(llava, deepspeed=False), name="alone", held_out=[0, 1, 7])
     assert trained.validation_losses == pytest.approx(alone.validation_losses, rel=1e-2)
 
@@ -255,7 +260,7 @@ def test_a_micro_batch_that_is_set_or_is_one_row_is_not_halved(
 
 def test_workers_that_used_up_their_restarts_in_halving_are_started_again(train, llava):
     class GivesUpOnce(InProcess):
-        def train(self, plans, advance):
+        def train(self, plans, scratch, advance):
             self.train = super().train
             return [TrainingError(f"Training failed.\nA worker ran out of memory, {STARTS_AGAIN}.")]
 
@@ -267,10 +272,10 @@ class Interrupted(InProcess):
         super().__init__()
         self.steps = steps
 
-    def train(self, plans, advance):
+    def train(self, plans, scratch, advance):
         steps = iter(range(self.steps))
         with suppress(StopIteration):
-            super().train(plans, lambda _: next(steps))
+            super().train(plans, scratch, lambda _: next(steps))
         raise KeyboardInterrupt
 
 
@@ -318,13 +323,12 @@ def test_training_stops_when_validation_stalls_and_keeps_the_best_weights_across
     assert stopped.weights == twenty.weights
 
 
-def test_a_killed_worker_resumes_to_the_same_weights(train, llava, tmp_path, warm_ray):
+def test_a_killed_worker_resumes_to_the_same_weights(train, llava, tmp_path, ray_executor):
     settings = settings_of(llava, dropout=0.1, checkpoint_minutes=0, epochs=25)
     with ThreadPoolExecutor() as pool:
-        killed = pool.submit(train, settings, executor=warm_ray)
+        killed = pool.submit(train, settings, executor=ray_executor)
         wait_until(lambda: (tmp_path / "run/losses.json").exists() or killed.done(), pause=0.01)
-        (worker,) = workers_named("RayTrainWorker")
-        worker.kill()
+        max(workers_named("RayTrainWorker"), key=psutil.Process.create_time).kill()
         assert not (tmp_path / "run/result").exists()
         resumed = killed.result()
     unbroken = train(settings, name="unbroken")

@@ -19,7 +19,7 @@ def fixes(folder, *rows):
     return folder
 
 
-def test_a_lora_is_fixed_and_stops_there_and_what_broke_is_counted(agent, on_ray, tmp_path):
+def test_a_lora_is_fixed_and_stops_there_and_what_broke_is_counted(agent, tmp_path):
     """The tiny tower cannot tell one red picture from another, so the red test rows break."""
     red = tiny.png("red", "new")
     released = agent.learn(

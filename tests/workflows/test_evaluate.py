@@ -6,7 +6,7 @@ import pytest
 
 from cfr_ray import Agent, DataError, InputError, SettingsError
 from cfr_ray.routing.gaussian import Gaussian
-from cfr_ray.workflows.orders import choose_orders
+from cfr_ray.workflows.evaluate.orders import choose_orders
 from tests import browser, tiny
 
 MARKUP = "<img src=x onerror=alert(1)>"
@@ -106,7 +106,7 @@ def test_every_order_sums_in_that_order_so_the_check_can_fail(agent, monkeypatch
         return arrays
 
     monkeypatch.setattr(Gaussian, "solve", favouring_the_last)
-    monkeypatch.setattr("cfr_ray.workflows.orders.answer_lacking", lambda *_: None)
+    monkeypatch.setattr("cfr_ray.workflows.evaluate.orders.answer_lacking", lambda *_: None)
     orders = agent.evaluate(orders="all").orders
     assert (orders.rows_routed_differently, orders.unanswered) == (18, 9)
     assert orders.routing["bins"].deviation == 50

@@ -98,9 +98,14 @@ def test_two_learns_at_once_both_land_and_the_order_leaves_no_trace(
             assert waiting.wait(120)
         return commit(*arguments)
 
+    def announced(registry):
+        if others:
+            waiting.set()
+        return changing(registry)
+
     others, waiting = [], threading.Event()
     monkeypatch.setattr(release, "commit", with_the_other_waiting)
-    monkeypatch.setattr(steps, "changing", lambda registry, _: changing(registry, waiting.set))
+    monkeypatch.setattr(steps, "changing", announced)
     with ThreadPoolExecutor() as pool:
         assert enrol("colour").release == 1
         last = others[0].result()

@@ -46,7 +46,7 @@ def test_forgetting_a_domain_equals_never_learning_it_and_spares_the_original(ag
 def test_purge_deletes_a_domain_everywhere_and_can_be_finished_after_a_crash(agent, monkeypatch):
     expert = agent.status().domains[1].expert_sha256
     with monkeypatch.context() as patch:
-        patch.setattr("cfr_ray.workflows.purge.sweep", lambda *_: 1 / 0)
+        patch.setattr("cfr_ray.workflows.purge.steps.sweep", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             agent.forget("colour", purge=True)
     assert [domain.name for domain in agent.status().domains] == ["bins"]

@@ -9,14 +9,15 @@ import pytest
 from cfr_ray import Agent, DataError, InputError, SettingsError, Upgraded
 from cfr_ray.cli import display
 from cfr_ray.cli.main import run
-from cfr_ray.config.requested import RequestedSettings, with_values
+from cfr_ray.config.requested import RequestedSettings
+from cfr_ray.config.values import with_values
 from cfr_ray.data.finding import find_files
 from cfr_ray.data.location import Location
 from cfr_ray.registry.home import Home
 from cfr_ray.registry.store import Registry
 from cfr_ray.runtime.in_process import InProcess
-from cfr_ray.workflows import upgrade_plan
-from cfr_ray.workflows.upgrade_settings import UpgradeSettings
+from cfr_ray.workflows.upgrade import plan as upgrade_plan
+from cfr_ray.workflows.upgrade.settings import UpgradeSettings
 from tests import tiny
 
 QUICK = {
@@ -74,7 +75,7 @@ def test_a_domain_keeps_its_settings_and_one_whose_data_is_gone_is_named_first(a
     settings = ["--set", f"backbone.model={other}", "--set", "train.deepspeed=false"]
     assert run([*command, *settings, "--set", "train.epochs=4"]) == 3
     out, err = capfd.readouterr()
-    assert err.index("bins: Its data is gone") < err.index("colour: reading")
+    assert err.index("bins: Its data is gone") < err.index("colour: checking")
     result = Upgraded(**json.loads(out))
     assert (result.left_out, result.learned, result.backbone) == (["bins"], ["colour"], str(other))
     new = manifest(agent, "new")
@@ -98,11 +99,11 @@ def test_a_rerun_goes_on_after_a_crash_with_the_rest_of_an_extended_domain(
     arguments = {"to": "new", "overrides": QUICK | {"backbone.model": other}}
     real, trained = InProcess.train, []
 
-    def train(executor, plans, advance):
+    def train(executor, plans, *others):
         trained.extend((plan.data.domain, plan.settings.train.seed) for plan in plans)
         if len(trained) == 3:
             raise KeyboardInterrupt
-        return real(executor, plans, advance)
+        return real(executor, plans, *others)
 
     monkeypatch.setattr(InProcess, "train", train)
     with pytest.raises(KeyboardInterrupt):
@@ -199,7 +200,10 @@ def test_format_1_agents_are_upgraded_with_either_method(unpacked, other, vit, d
     result = lear.upgrade(domains["bins"], to="vit", overrides=QUICK | {"backbone.model": vit})
     assert (result.method, result.backbone) == ("lear", str(vit))
     assert Agent("vit", home).ask(images=tiny.png("green")).answer == "no"
-    for name, message in [("lear", "that is the agent to upgrade"), ("new", "no upgrade of lear")]:
+    for name, message in [
+        ("lear", "that is the agent to upgrade"),
+        ("new", "not an upgrade of lear"),
+    ]:
         with pytest.raises(InputError, match=message):
             lear.upgrade(domains["bins"], to=name)
 

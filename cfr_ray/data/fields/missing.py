@@ -14,7 +14,7 @@ _LIKELY = re.compile("answer|correct|decision|label|class|truth")
 
 
 def missing(row: Row, *, question: bool, answer: bool, has_images: bool) -> DataError:
-    """Its advice is a guess at the keys: the longest text asks, and mostly the last answers."""
+    """Its advice guesses that the longest column is the question, and the last the answer."""
     role = "question" if question else "answer"
     kind = f"no {role}"
     if keys := row.columns.candidates(tuple(row.fields)).get(role):

@@ -148,7 +148,7 @@ def doubt_about_numbers(usage: Usage) -> tuple[str, bool] | None:
     ways = {way.rstrip(_GUESS) for way in seen}
     if _PAST_THE_END in seen:
         advice = setting("option_number", "from-1")
-        return f"options counted from 1: it seems so. Pass {advice} if they are", True
+        return f"the options seem to be counted from 1. Pass {advice} if they are", True
     if len(ways) > 1 or (seen and seen.isdisjoint({_POSITION, _TEXT})):
         likely = "from-0" if _POSITION in seen or ways == {_POSITION} else "text"
         return (

@@ -137,7 +137,7 @@ def refuse_unseen(row: Row, texts: Sequence[str], files: ImageFiles, *, has_imag
 
 def _by_id(row: Row, key: str, files: ImageFiles) -> str:
     value, use = str(row.fields[key])[:200], setting("columns.image", key)
-    text = f"{key!r} is {value!r}, which is no image file"
+    text = f"{key!r} is {value!r}, which is not an image file"
     if files.locate(value):
         return f"{text}. Pass {use} to use the file of that name"
     if root := files.root_for(value):

@@ -54,7 +54,7 @@ def are_turns(value: Any) -> bool:
 def read_turns(row: Row, key: str) -> list[Message]:
     turns = listed(row.fields[key])
     if not all(isinstance(turn, dict) for turn in turns):
-        raise DataError(f"unreadable conversation: {key!r} is no list of turns with roles")
+        raise DataError(f"unreadable conversation: {key!r} is not a list of turns with roles")
     roles = _roles(row, key, turns)
     messages: list[Message] = []
     for turn, role in zip(turns, roles, strict=True):

@@ -8,9 +8,9 @@ import transformers
 from cfr_ray.config.settings import Settings
 from cfr_ray.data.sample import Sample
 from cfr_ray.data.weights import Files
-from cfr_ray.errors import InputError, SettingsError
+from cfr_ray.errors import SettingsError
 from cfr_ray.inference.runner import Runner
-from cfr_ray.methods.base import TrainingData
+from cfr_ray.methods.base import Method, TrainingData
 from cfr_ray.methods.lear.merging import merged_expert
 from cfr_ray.methods.lear.runner import LearRunner, inspect_sample
 from cfr_ray.methods.lear.trainable import TrainableLear
@@ -20,7 +20,7 @@ from cfr_ray.models.vit import Vit
 from cfr_ray.training.trainable import TrainableModel
 
 
-class Lear:
+class Lear(Method):
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._config = config = pretrained(transformers.AutoConfig, settings.backbone)
@@ -34,9 +34,6 @@ class Lear:
     def inspect(self, sample: Sample, *, answers: bool) -> None:
         inspect_sample(sample)
 
-    def import_adapter(self, files: Files) -> tuple[Files, list[str]]:
-        raise InputError("--adapter is for method cf-router: LEAR's experts are not adapters.")
-
     def merge(self, experts: Mapping[str, Files]) -> Files:
         return merged_expert(experts)
 
@@ -49,9 +46,6 @@ class Lear:
     def runner(self, device: torch.device) -> Runner:
         dtype = inference_dtype(self._settings.backbone.dtype, device)
         return LearRunner(self._settings, Vit(self._settings, device, dtype))
-
-    def import_for_training(self) -> None:
-        """Training needs nothing that is not imported already."""
 
     def trainable(
         self, settings: Settings, data: TrainingData, device: torch.device, dtype: torch.dtype

@@ -13,7 +13,7 @@ from cfr_ray.data.encoded import Encoded
 from cfr_ray.data.sample import Sample
 from cfr_ray.data.weights import Files, Weights
 from cfr_ray.errors import DataError, InputError
-from cfr_ray.inference.runner import Generation
+from cfr_ray.inference.runner import Generation, Runner
 from cfr_ray.methods.lear.expert import Expert, holds_branches, load_branches
 from cfr_ray.models.packed_layers import pack_linear_layers
 from cfr_ray.models.vit import Branches, Vit
@@ -35,7 +35,7 @@ def encode_images(samples: Sequence[Sample], vit: Vit, *, answers: bool) -> list
     return rows
 
 
-class LearRunner:
+class LearRunner(Runner):
     def __init__(self, settings: Settings, vit: Vit) -> None:
         self._vit, self._batch_size = vit, settings.encode.batch_size
         pack_linear_layers(module for block in vit.lower for module in block.modules())

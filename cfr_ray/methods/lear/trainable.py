@@ -17,13 +17,13 @@ from cfr_ray.methods.lear.losses import gaussian_kl, hsic, mutual_information
 from cfr_ray.methods.lear.probe import fit_probe
 from cfr_ray.methods.lear.runner import encode_images
 from cfr_ray.models.vit import Branches, Vit
-from cfr_ray.training.trainable import tensors_of
+from cfr_ray.training.trainable import TrainableModel, tensors_of
 
 Rows = Sequence[Mapping[str, Tensor]]
 _PROBE_ROWS = 8192
 
 
-class TrainableLear(nn.Module):
+class TrainableLear(nn.Module, TrainableModel):
     def __init__(self, settings: Settings, data: TrainingData, vit: Vit) -> None:
         super().__init__()
         self._lear, self._train = settings.lear, settings.train

@@ -18,7 +18,7 @@ from cfr_ray.errors import InputError
 from cfr_ray.methods.lora.experts import CUE_KEY, layer_pattern
 from cfr_ray.models.backbone import linear_layers
 from cfr_ray.models.peft_files import CONFIG_FILE, PREFIX, WEIGHTS_FILE, in_projector
-from cfr_ray.models.prompts import Prompter
+from cfr_ray.models.prompts.prompter import Prompter
 
 # PEFT options under which the update is something other than scale * B @ A.
 _VARIANTS = (

@@ -16,12 +16,12 @@ from transformers import DynamicCache
 from cfr_ray.data.encoded import Encoded
 from cfr_ray.inference.kv_cache import Past, past_of
 from cfr_ray.models.backbone import Backbone, Pixels
-from cfr_ray.models.family import Seen
+from cfr_ray.models.families.family import Seen
 from cfr_ray.models.language_model import LanguageModel, image_tensors, images_of
 
 if TYPE_CHECKING:
     from cfr_ray.data.sample import Sample
-    from cfr_ray.models.prompts import Prompter
+    from cfr_ray.models.prompts.prompter import Prompter
 
 # Early layers hold the words and later ones the meaning. Stored moments depend on this list.
 DEPTHS = (0, 0.07, 0.13, 0.27, 0.4, 0.53, 0.67, 0.83, 1)

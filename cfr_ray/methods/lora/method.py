@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Mapping
 from copy import deepcopy
-from importlib import import_module
 
 import torch
 from torch import nn
@@ -11,7 +10,7 @@ from torch import nn
 from cfr_ray.config.settings import Settings
 from cfr_ray.data.sample import Sample
 from cfr_ray.data.weights import Files
-from cfr_ray.methods.base import TrainingData
+from cfr_ray.methods.base import Method, TrainingData
 from cfr_ray.methods.lora.adapter_import import import_adapter
 from cfr_ray.methods.lora.merging import merged_adapter
 from cfr_ray.methods.lora.runner import LoraRunner
@@ -20,13 +19,13 @@ from cfr_ray.models.backbone import Backbone
 from cfr_ray.models.hardware import inference_dtype
 from cfr_ray.models.loading import ModelLoader
 from cfr_ray.models.memory import Footprint
-from cfr_ray.models.prompts import Prompter
+from cfr_ray.models.prompts.prompter import Prompter
 from cfr_ray.models.quantizing import import_bitsandbytes
 from cfr_ray.training.sharding import is_sharded, load_sharded
 from cfr_ray.training.trainable import TrainableModel
 
 
-class LoraMethod:
+class LoraMethod(Method):
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._prompter = prompter = Prompter(settings.backbone)
@@ -69,10 +68,6 @@ class LoraMethod:
         backbone = self._backbone(device, self._answering_dtype(device))
         kind = LoraRunner if self._prompter.family.runs_apart else WholeRunner
         return kind(self._settings, self._prompter, backbone)
-
-    def import_for_training(self) -> None:
-        import_bitsandbytes()
-        import_module("cfr_ray.methods.lora.trainable")
 
     def trainable(
         self, settings: Settings, data: TrainingData, device: torch.device, dtype: torch.dtype

@@ -11,7 +11,7 @@ import torch
 from cfr_ray.data.encoded import Encoded
 from cfr_ray.data.weights import Mix, Weights
 from cfr_ray.inference.kv_cache import KvCache
-from cfr_ray.inference.runner import Generation, Sampling
+from cfr_ray.inference.runner import ChunkedRunner, Generation, Sampling
 from cfr_ray.inference.sequence import TokenSequence, Vocabulary
 from cfr_ray.methods.lora.batch import Batch
 from cfr_ray.methods.lora.encoding import add_features, encode_rows, prompt_of, tokenised
@@ -26,14 +26,14 @@ from cfr_ray.models.packed_layers import pack_linear_layers
 if TYPE_CHECKING:
     from cfr_ray.config.settings import Settings
     from cfr_ray.data.sample import Sample
-    from cfr_ray.models.prompts import Prompter
+    from cfr_ray.models.prompts.prompter import Prompter
 
 _BESIDE_AN_ANSWER = {"cpu": 48, "cuda": 512}
 """Tokens of prompts that take about twice as long as the step of one answer."""
 _ALONE = {"cpu": 512, "cuda": 4096}
 
 
-class LoraRunner:
+class LoraRunner(ChunkedRunner):
     def __init__(self, settings: Settings, prompter: Prompter, backbone: Backbone) -> None:
         self.settings, self.prompter, self.backbone = settings, prompter, backbone
         self.model = backbone.language_model()
@@ -122,4 +122,4 @@ class LoraRunner:
             raise backbone.unsupported(f"its parts do not run apart ({error})") from error
         tolerance = 1e-3 if backbone.dtype == torch.float32 else 5e-2
         if (found - expected).norm() > tolerance * expected.norm():
-            raise backbone.unsupported("its parts, run apart, give other logits than the whole")
+            raise backbone.unsupported("its parts give other logits than the whole model")

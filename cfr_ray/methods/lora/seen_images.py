@@ -5,7 +5,7 @@ from itertools import islice
 
 from cfr_ray.data.encoded import Encoded
 from cfr_ray.models.backbone import Backbone, Pixels
-from cfr_ray.models.family import Seen
+from cfr_ray.models.families.family import Seen
 from cfr_ray.models.language_model import image_tensors, images_of
 
 _KEPT_BYTES = 2**27

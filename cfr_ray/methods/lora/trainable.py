@@ -28,14 +28,15 @@ from cfr_ray.models.backbone import Backbone
 from cfr_ray.models.hub import hub_revision
 from cfr_ray.models.language_model import Row
 from cfr_ray.models.peft_files import CONFIG_FILE, WEIGHTS_FILE
+from cfr_ray.training.trainable import TrainableModel
 
 if TYPE_CHECKING:
     from cfr_ray.config.settings import Settings
     from cfr_ray.data.sample import Sample
-    from cfr_ray.models.prompts import Prompter
+    from cfr_ray.models.prompts.prompter import Prompter
 
 
-class TrainableLora(nn.Module):
+class TrainableLora(nn.Module, TrainableModel):
     def __init__(
         self, settings: Settings, data: TrainingData, prompter: Prompter, backbone: Backbone
     ) -> None:

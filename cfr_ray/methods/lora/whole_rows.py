@@ -11,7 +11,7 @@ from cfr_ray.data.encoded import Encoded
 from cfr_ray.data.sample import Sample
 from cfr_ray.models.backbone import Backbone
 from cfr_ray.models.language_model import Row
-from cfr_ray.models.prompts import Prompter
+from cfr_ray.models.prompts.prompter import Prompter
 
 _PER_TOKEN, _OTHER = "token.", "input."
 

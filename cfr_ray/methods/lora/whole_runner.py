@@ -15,7 +15,7 @@ from torch import Tensor
 
 from cfr_ray.data.encoded import Encoded
 from cfr_ray.data.weights import Mix, Weights
-from cfr_ray.inference.runner import Generation, Sampling
+from cfr_ray.inference.runner import ChunkedRunner, Generation, Sampling
 from cfr_ray.inference.sequence import TokenSequence, Vocabulary
 from cfr_ray.methods.lora.encoding import DEPTHS, pooled, prompt_of
 from cfr_ray.methods.lora.experts import Experts
@@ -28,10 +28,10 @@ from cfr_ray.models.language_model import at_depths
 if TYPE_CHECKING:
     from cfr_ray.config.settings import Settings
     from cfr_ray.data.sample import Sample
-    from cfr_ray.models.prompts import Prompter
+    from cfr_ray.models.prompts.prompter import Prompter
 
 
-class WholeRunner:
+class WholeRunner(ChunkedRunner):
     def __init__(self, settings: Settings, prompter: Prompter, backbone: Backbone) -> None:
         self.prompter, self.backbone = prompter, backbone
         self.experts = Experts(backbone, settings.generate.max_experts)

@@ -5,10 +5,10 @@ from collections.abc import Collection
 
 from pydantic import ConfigDict, Field
 
+from cfr_ray.feedback.log.lines import FORMAT, Feedback
+from cfr_ray.feedback.log.reply_id import ReplyId
 from cfr_ray.inference.expert_set import BASE
 from cfr_ray.serving.api.body import Fields, invalid
-from cfr_ray.serving.log.lines import FORMAT, Feedback
-from cfr_ray.serving.log.reply_id import ReplyId
 
 MAX_ANSWER_CHARACTERS = 100_000
 

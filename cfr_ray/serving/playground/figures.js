@@ -17,7 +17,7 @@ export function showFigures(inbox) {
     ],
   })));
   document.getElementById("expected").textContent =
-    domains.length ? `Of a domain's own unseen rows, ${domains[0][1].expected}% are far.` : "";
+    domains.length ? `Unusual requests are unlike their domain. Up to ${domains[0][1].expected}% is normal.` : "";
   const header = ["Release", "Requests", "Turned away", "Confidence", "Good", "Bad", "Corrected"];
   fill("releases", header, inbox.releases.map(use => ({
     className: "",

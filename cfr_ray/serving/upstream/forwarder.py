@@ -20,7 +20,7 @@ from cfr_ray.errors import CfrError, InputError
 from cfr_ray.inference.expert_set import ExpertSet
 from cfr_ray.inference.request import Request
 from cfr_ray.inference.runner import Generation
-from cfr_ray.models.prompts import Prompter
+from cfr_ray.models.prompts.prompter import Prompter
 from cfr_ray.registry.home import Home
 from cfr_ray.registry.manifest import Release
 from cfr_ray.serving.guards import UPSTREAM_KEY_VARIABLE
@@ -55,7 +55,7 @@ class Forwarder:
     def adopt(self, release: Release, expert_set: ExpertSet) -> ExpertSet:
         """Load a release's adapters, before it is served. Only the first may come before vLLM."""
         check_release(release)
-        experts = [w for n, w in expert_set.experts.items() if not expert_set.answering_of(n).head]
+        experts = [w for n, w in expert_set.experts.items() if not expert_set.readout_of(n).head]
         load = self.adapters.load if self._names else self.adapters.load_later
         self._names[expert_set.release] = [*map(load, experts)]
         return replace(expert_set, spare_loras=())

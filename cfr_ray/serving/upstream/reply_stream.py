@@ -6,7 +6,7 @@ from typing import Any
 from cfr_ray.data.sample import ToolCall
 from cfr_ray.inference.runner import Generation, Logprob
 from cfr_ray.inference.sequence import FIRST_CALL_ONLY
-from cfr_ray.models.prompts import Prompter
+from cfr_ray.models.prompts.prompter import Prompter
 from cfr_ray.serving.upstream.request_body import Json, forces_arguments
 
 

@@ -13,8 +13,8 @@ from cfr_ray.data.sample import Sample
 from cfr_ray.inference.request import Request
 from cfr_ray.inference.runner import Generation, Sampling
 from cfr_ray.inference.sequence import NO_TOOLS
-from cfr_ray.models.prompts import Prompter
-from cfr_ray.models.tool_calls import arguments_schema
+from cfr_ray.models.prompts.prompter import Prompter
+from cfr_ray.models.prompts.tool_calls import arguments_schema
 
 Json = dict[str, Any]
 
@@ -26,7 +26,7 @@ def body_of(request: Request, made: Generation, prompter: Prompter) -> Json:
     body = _sampling(sampling, prompter)
     body["max_tokens"] = min(sampling.max_tokens, prompter.limit - made.row.length)
     rivals = sampling.logprobs
-    if rivals is None and request.expert_set.answering_of(request.route.expert).calibration:
+    if rivals is None and request.expert_set.readout_of(request.route.expert).calibration:
         rivals = 0
     if sample.raw:
         return body | {"prompt": prompter.prompt_ids(sample), "logprobs": rivals}

@@ -8,21 +8,21 @@ from functools import cached_property
 
 import numpy as np
 
-from cfr_ray.config.requested import with_values
 from cfr_ray.config.settings import Settings
+from cfr_ray.config.values import with_values
 from cfr_ray.data.advice import for_domain
 from cfr_ray.data.checking import Checker
 from cfr_ray.data.fields.usage import Usage
 from cfr_ray.data.rows import Rows
 from cfr_ray.data.sources import DomainFiles, Sources
 from cfr_ray.errors import DataError, InputError
-from cfr_ray.heads.answer_set import AnswerSet
+from cfr_ray.heads.training_labels import TrainingLabels
 from cfr_ray.registry.artifacts import checksum
 from cfr_ray.registry.manifest import Domain, Release, StoredTraining
 from cfr_ray.routing.moments import PackedMoments
 from cfr_ray.routing.router import kind_of, require_view
 from cfr_ray.runtime.executor import Context
-from cfr_ray.stages.read import reader
+from cfr_ray.stages.read import checking, warnings_of
 from cfr_ray.workflows.call_settings import CallSettings
 from cfr_ray.workflows.learn.flags import LearnFlags
 
@@ -43,10 +43,10 @@ class CheckedDomain:
     """Whether its rows are corrections to a known domain."""
 
     @cached_property
-    def answers(self) -> AnswerSet:
+    def answers(self) -> TrainingLabels:
         if not self.settings.spec.has_heads:
-            return AnswerSet((), np.full(len(self.train), -1))
-        return AnswerSet.of(self.train, len(self.train))
+            return TrainingLabels((), np.full(len(self.train), -1))
+        return TrainingLabels.of(self.train, len(self.train))
 
     @cached_property
     def validation(self) -> np.ndarray:
@@ -100,8 +100,8 @@ class CheckedDomain:
 
 def check_domains(
     context: Context, located: Mapping[str, DomainFiles], call: CallSettings, flags: LearnFlags
-) -> tuple[list[CheckedDomain], list[str]]:
-    """Return the domains and the warnings, or raise with the problems of all of them."""
+) -> list[CheckedDomain]:
+    """Return the domains, or raise with the problems of all of them."""
     domains, warnings, refusals = [], list[str](), []
     for name, settings in call.by_domain(located).items():
         files = located[name]
@@ -116,10 +116,7 @@ def check_domains(
             checker.insist(skip_bad_rows=flags.skip_bad_rows)
         except DataError as error:
             refusals.append(for_domain(str(error), name, located))
-        if checker.usage.used:
-            context.progress.note(f"{name}: read {checker.usage.summary}")
-        found = checker.warnings + [f"Skipped {text}" for text in checker.problems.texts()]
-        warnings += [for_domain(text, name, located) for text in found]
+        warnings += warnings_of(checker, name, located)
         domains.append(
             CheckedDomain(
                 name,
@@ -135,16 +132,14 @@ def check_domains(
         )
     if refusals:
         raise DataError("\n".join(refusals))
-    for warning in warnings:
-        context.progress.note(f"Warning: {warning}")
-    return domains, warnings
+    context.progress.warn(warnings)
+    return domains
 
 
 def _read(
     context: Context, name: str, settings: Settings, files: DomainFiles, extended: Domain | None
 ) -> tuple[Checker, Rows, Rows]:
-    with context.progress.stage(f"{name}: checking") as advance:
-        checker = Checker(settings.reading, reader(context, settings), advance)
+    with checking(context, settings, name) as checker:
         tested = bool(extended and extended.tests)
         return checker, *checker.domain(files, is_whole=not extended, is_tested=tested)
 

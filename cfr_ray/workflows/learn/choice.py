@@ -9,8 +9,8 @@ from cfr_ray.data.location import Location
 from cfr_ray.data.weights import Weights
 from cfr_ray.evaluation.record import HeldOut, commonest_accuracy
 from cfr_ray.evaluation.scorers import Scorer
-from cfr_ray.heads.answering import Answering
 from cfr_ray.heads.calibration import Calibration
+from cfr_ray.heads.readout import Readout
 from cfr_ray.registry.artifacts import checksum
 from cfr_ray.routing.moments import FEWEST_ROWS_A_SUM
 from cfr_ray.runtime.executor import Context, Executor, Pending
@@ -26,7 +26,7 @@ _SURE_WITHOUT_VALIDATION = 0.9
 
 @dataclass(frozen=True)
 class Choice:
-    answering: Answering
+    readout: Readout
     held_out: HeldOut | None
     warnings: list[str]
 
@@ -52,14 +52,14 @@ def choose(
     lora: Location | None,
 ) -> Choice:
     """Pick the one with the higher accuracy on unseen rows. `lora` is its training's folder."""
-    domain, answering, marks = plan.domain, Answering(choices=plan.choices), np.empty(0)
+    domain, readout, marks = plan.domain, Readout(choices=plan.choices), np.empty(0)
     rows = np.flatnonzero(domain.validation)[:_MOST_ANSWERED]
     if lora and len(rows) and not (head and plan.must_be_head):
         read = partial(read_expert, lora)
         expert = Weights(checksum(read()), read, choices=plan.choices)
-        encoded, samples = split.rows.take(rows.tolist()), list(domain.train.take(rows))
-        marks, evidence = validate(context, domain.settings, domain.name, expert, encoded, samples)
-        answering = replace(answering, calibration=Calibration.fit(evidence, marks))
+        held = domain.train.take(rows), split.rows.take(rows.tolist())
+        marks, evidence = validate(context, domain.settings, domain.name, expert, *held)
+        readout = replace(readout, calibration=Calibration.fit(evidence, marks))
     warnings = []
     if head:
         by_lora = _estimate(marks) if len(marks) else _SURE_WITHOUT_VALIDATION
@@ -70,16 +70,16 @@ def choose(
                 f"the LoRA {marks.mean():.0%}, so the {'head' if by_head else 'LoRA'} answers"
             )
         if by_head:
-            answering = replace(head.answering, choices=plan.choices if lora else ())
+            readout = replace(head.readout, choices=plan.choices if lora else ())
             marks, rows, warnings = head.marks, split.sample()[1], _about_rare_answers(plan)
-    if answering.calibration is None and bool(answering.head) == bool(plan.earlier.head):
-        answering = replace(answering, calibration=plan.earlier.calibration)
+    if readout.calibration is None and bool(readout.head) == bool(plan.earlier.head):
+        readout = replace(readout, calibration=plan.earlier.calibration)
     held_out = _held_out(plan, marks, rows) if len(marks) else None
-    return Choice(answering, held_out, _if_useless(domain.name, held_out) + warnings)
+    return Choice(readout, held_out, _if_useless(domain.name, held_out) + warnings)
 
 
 def _scorer(plan: ExpertPlan) -> Scorer:
-    return Scorer(plan.domain.settings.data.scorer, plan.domain.settings.data.tolerance)
+    return Scorer.of(plan.domain.settings.data)
 
 
 def _held_out(plan: ExpertPlan, marks: np.ndarray, rows: np.ndarray) -> HeldOut:

@@ -3,8 +3,8 @@
 import math
 from dataclasses import replace
 
-from cfr_ray.heads.answer_set import AnswerSet
-from cfr_ray.heads.answering import Answering
+from cfr_ray.heads.readout import Readout
+from cfr_ray.heads.training_labels import TrainingLabels
 from cfr_ray.methods.base import TrainingData
 from cfr_ray.registry.manifest import Domain, Release
 from cfr_ray.routing.moments import Features
@@ -44,8 +44,8 @@ def correct(job: Job, encoded: EncodedDomain, base: Release | None) -> Prepared:
 
     def finish(trained: TrainingResult | None) -> NewExpert:
         weights = trained.weights["expert"] if trained else solved.weights
-        answering = replace(solved.answering, choices=plan.choices if weights else ())
-        return replace(solved, weights=weights, answering=answering)
+        readout = replace(solved.readout, choices=plan.choices if weights else ())
+        return replace(solved, weights=weights, readout=readout)
 
     return Prepared(training, finish)
 
@@ -55,7 +55,7 @@ def corrected_in_closed_form(
     base: Release,
     old: Domain,
     features: Features,
-    answers: AnswerSet | None,
+    answers: TrainingLabels | None,
     *,
     by_head: bool,
 ) -> NewExpert:
@@ -63,7 +63,7 @@ def corrected_in_closed_form(
 
     It keeps its calibration, since corrections are too few and too hard to fit one on.
     """
-    earlier, before, head = base.moments(old), base.answering(old), None
+    earlier, before, head = base.moments(old), base.readout(old), None
     embedded = base.manifest.settings.router.embedded_views
     routing = earlier, features, base.router(), old.name, embedded
     moments = executor.submit_central(corrected_moments, *routing).result()
@@ -72,10 +72,10 @@ def corrected_in_closed_form(
         head, head_moments = executor.submit_central(corrected_head, *labelled).result()
         moments |= head_moments
     calibration = before.calibration if by_head == bool(before.head) else None
-    answering = Answering(head if by_head else None, before.choices, calibration)
+    readout = Readout(head if by_head else None, before.choices, calibration)
     weights = base.expert(old).read() if old.is_trained else None
     held_out = old.held_out and old.held_out.model_copy(update={"is_current": False})
-    return NewExpert(weights, answering, moments, held_out)
+    return NewExpert(weights, readout, moments, held_out)
 
 
 def _training(job: Job, encoded: EncodedDomain, base: Release, old: Domain) -> TrainingPlan | None:
@@ -84,8 +84,8 @@ def _training(job: Job, encoded: EncodedDomain, base: Release, old: Domain) -> T
     start = base.expert(old)
     if not domain.settings.spec.has_heads:  # Such a method trains on corrections as on any rows.
         return training_plan(job, encoded, base, start)
-    expert, samples = replace(start, choices=plan.choices), [*domain.train]
-    marks, _ = validate(job.context, domain.settings, domain.name, expert, rows, samples)
+    expert = replace(start, choices=plan.choices)
+    marks, _ = validate(job.context, domain.settings, domain.name, expert, domain.train, rows)
     if (marks == 1).all():
         return None
     each = max(_FEWEST_A_ROW, math.ceil(_ANCHORS / len(rows)))

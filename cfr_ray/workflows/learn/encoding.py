@@ -2,27 +2,52 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
+from cfr_ray.models.memory import Footprint, TrainingLoad
+from cfr_ray.stages.describe import describe_backbone
 from cfr_ray.stages.encode import Split, encode
 from cfr_ray.workflows.learn.job import Job
-from cfr_ray.workflows.learn.memory import MemoryCheck
 from cfr_ray.workflows.learn.plan import EncodedDomain, ExpertPlan
 
 
 def encode_domains(job: Job, plans: Sequence[ExpertPlan]) -> list[EncodedDomain]:
     """Raises SettingsError, before and after encoding, for a training that would not fit."""
-    settings, head = job.call.common, job.registry.head()
-    memory = MemoryCheck(job.context.executor, settings)
+    settings, executor, head = job.call.common, job.context.executor, job.registry.head()
+    is_first = not (head and any(domain.is_trained for domain in head.manifest.domains))
+    facts, footprint = None, None
+    if on_backbone := [plan.domain for plan in plans if plan.uses_backbone]:
+        images = any(each.train.has_images or each.test.has_images for each in on_backbone)
+        facts = describe_backbone(executor, settings, images=images)
+        footprint = facts.footprint
+        if facts.notice and is_first:
+            job.context.progress.note(facts.notice)
     for plan in plans:
-        memory.require_room(plan)
+        _require_room(footprint, plan)
+        if plan.trains and not plan.domain.corrects:
+            executor.check_room(plan.domain.settings)
     splits = [
         Split(rows, training, plan.uses_backbone)
         for plan in plans
         for rows, training in ((plan.domain.train, True), (plan.domain.test, False))
     ]
     title = f"{', '.join(plan.domain.name for plan in plans)}: encoding"
-    is_verified = head and any(domain.is_trained for domain in head.manifest.domains)
-    done = encode(job.context, settings, title, splits, verify=not is_verified)
+    trains = any(plan.trains and not plan.domain.corrects for plan in plans)
+    done = encode(job.context, settings, title, splits, verify=is_first, trains=trains, facts=facts)
     encoded = [*map(EncodedDomain, plans, done[::2], done[1::2])]
     for each in encoded:
-        memory.require_room(each.plan, each.train.rows.index["length"])
+        _require_room(footprint, each.plan, each.train.rows.index["length"])
     return encoded
+
+
+def _require_room(
+    footprint: Footprint | None, plan: ExpertPlan, lengths: np.ndarray | None = None
+) -> None:
+    """`lengths` are its training rows' tokens, which are known once they are encoded."""
+    if not (plan.uses_backbone and footprint):
+        return
+    load = TrainingLoad(plan.domain.train.has_images)
+    if lengths is not None:
+        fit = lengths[~plan.domain.validation]
+        load = TrainingLoad(load.has_images, len(fit), int(fit.min()), int(fit.max()))
+    footprint.require_room(plan.domain.settings, load if plan.trains else None)

@@ -1,7 +1,7 @@
 """What the steps of one `learn` share, and what each domain's step hands back."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from cfr_ray.data.location import Location
 from cfr_ray.registry.store import Registry
@@ -21,14 +21,9 @@ class Job:
     call: CallSettings
     flags: LearnFlags
     cache: Cache
-    warnings: list[str] = field(default_factory=list)
 
     def warn(self, warnings: Iterable[str]) -> None:
-        """Show each new warning, and keep it for the result."""
-        for warning in warnings:
-            if warning not in self.warnings:
-                self.warnings.append(warning)
-                self.context.progress.note(f"Warning: {warning}")
+        self.context.progress.warn(warnings)
 
     def checkpoints(self, domain: CheckedDomain) -> Location:
         return self.cache.checkpoints(domain.name) / domain.digest

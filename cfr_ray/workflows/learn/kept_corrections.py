@@ -11,7 +11,7 @@ from cfr_ray.data.location import Location
 from cfr_ray.data.sample import Sample
 from cfr_ray.errors import DataError
 from cfr_ray.evaluation.record import Record
-from cfr_ray.heads.answer_set import AnswerSet, key_of
+from cfr_ray.heads.training_labels import TrainingLabels, key_of
 from cfr_ray.registry.manifest import Domain, Release, StoredCorrections, StoredTraining
 from cfr_ray.results import EarlierCorrections
 from cfr_ray.stages.answer import TestSet
@@ -71,7 +71,7 @@ def _from_features(
     if not record.references:
         return None
     samples = [Sample((), answers=tuple(each)) for each in record.references]
-    answers = AnswerSet.of(samples, len(samples))
+    answers = TrainingLabels.of(samples, len(samples))
     expert = corrected_in_closed_form(
         job.context.executor, draft, new, record.features, answers, by_head=True
     )
@@ -117,7 +117,7 @@ def _still_meant(
     references: Sequence[Sequence[str]], draft: Release, new: Domain, stored: StoredCorrections
 ) -> np.ndarray:
     """The rows to keep. A label that the new rows have dropped or renamed must not come back."""
-    labels = draft.answering(new).labels
+    labels = draft.readout(new).labels
     if not labels or stored.new_answers is None:
         return np.arange(len(references))
     allowed = {*map(key_of, (*labels, *stored.new_answers))}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from cfr_ray.data.weights import Weights
-from cfr_ray.heads.answering import Answering
+from cfr_ray.heads.readout import Readout
 from cfr_ray.registry.manifest import Release
 from cfr_ray.stages.reduce import reduce_moments
 from cfr_ray.stages.store import NewExpert
@@ -44,7 +44,7 @@ def learn_rows(job: Job, encoded: EncodedDomain, base: Release | None) -> Prepar
 
     def finish(trained: TrainingResult | None) -> NewExpert:
         if job.flags.adapter:
-            return NewExpert(job.flags.adapter, Answering(), moments.result())
+            return NewExpert(job.flags.adapter, Readout(), moments.result())
         if (newest := job.registry.head()) and newest.number != (base and base.number):
             nearest_in(newest)  # It has the domains that trained together with this one.
         head = pending_head.result() if pending_head else None
@@ -53,7 +53,7 @@ def learn_rows(job: Job, encoded: EncodedDomain, base: Release | None) -> Prepar
         job.warn(choice.warnings)
         files = moments.result() | (head.moments if head else {})
         weights = trained.weights["expert"] if trained else None
-        return NewExpert(weights, choice.answering, files, choice.held_out)
+        return NewExpert(weights, choice.readout, files, choice.held_out)
 
     return Prepared(training, finish)
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from cfr_ray.errors import DataError, InputError
 from cfr_ray.evaluation.record import Record
-from cfr_ray.heads.answering import Answering
 from cfr_ray.heads.head import HeadMoments
+from cfr_ray.heads.readout import Readout
 from cfr_ray.registry.manifest import Domain, Release
 from cfr_ray.routing.moments import FEWEST_ROWS_A_SUM
 from cfr_ray.routing.router import kind_of
@@ -26,7 +26,7 @@ class ExpertPlan:
     choices: tuple[str, ...] = ()
     """The closed set that its LoRA is held to, if any."""
     enrols: bool = False
-    earlier: Answering = field(default_factory=Answering)
+    earlier: Readout = field(default_factory=Readout)
     """Of the domain that is extended."""
 
     @property
@@ -85,7 +85,7 @@ def _extension(domain: CheckedDomain, base: Release, old: Domain) -> ExpertPlan:
             f"{domain.name} has no {'head' if old.is_trained else 'LoRA'} to extend. Pass "
             f"--set domains.{domain.name}.expert.kind=auto, or --replace with all of its rows."
         )
-    earlier, by_head = base.answering(old), bool(head and (only_head or old.by_head))
+    earlier, by_head = base.readout(old), bool(head and (only_head or old.by_head))
     new = answers.beyond(earlier.choices)
     in_head: Sequence[int] | None = None
     if domain.corrects:  # Every corrected answer counts, and only what serves the domain changes.

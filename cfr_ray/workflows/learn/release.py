@@ -103,7 +103,7 @@ def _change(
     return Change(
         f"{verb} {new.name}",
         base,
-        job.call.requested.for_domain(settings, new.name),
+        job.call.for_domain(settings, new.name),
         defaults,
         domains=base.manifest.domains if base else (),
         shared=shared,

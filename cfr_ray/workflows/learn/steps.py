@@ -72,21 +72,18 @@ def learn(
         left = _not_yet_learned(job, domains)
         # Another run of the same domain would share its checkpoints, so wait for that to end.
         for name in sorted(domain.name for domain in left):
-            lock = exclusive(
-                registry.home, f"domain-{registry.agent}.{name}", executor.stop_workers
-            )
+            lock = exclusive(registry.home, f"domain-{registry.agent}.{name}")
             locks.enter_context(lock)
         if left := _not_yet_learned(job, left):
             plans = [plan_expert(domain, call.start, job.flags) for domain in left]
-            for group in _trained_together(job, encode_domains(job, plans)):
+            for group in _trained_together(encode_domains(job, plans)):
                 done += _train_and_release(job, group)
     return _result(job, domains, done)
 
 
 def _check(job: Job, located: Mapping[str, DomainFiles]) -> tuple[Job, list[CheckedDomain]]:
     """Find every problem of every domain. The job that is returned has its adapter converted."""
-    domains, warnings = check_domains(job.context, located, job.call, job.flags)
-    job.warnings.extend(warnings)
+    domains = check_domains(job.context, located, job.call, job.flags)
     if job.flags.adapter:
         adapter, warnings = import_adapter(job.context, job.call.common, job.flags.adapter)
         job = replace(job, flags=replace(job.flags, adapter=adapter))
@@ -121,19 +118,13 @@ def _needs_no_training(
     return domain.is_in(known, flags) and not (can_be_mended and is_damaged(head, known))
 
 
-def _trained_together(job: Job, encoded: Sequence[EncodedDomain]) -> Iterator[list[EncodedDomain]]:
+def _trained_together(encoded: Sequence[EncodedDomain]) -> Iterator[list[EncodedDomain]]:
     """Cut the domains into groups, each of which starts the training workers at most once."""
     group: list[EncodedDomain] = []
     for each in encoded:
         settings = each.domain.settings
         needs_the_last_release = settings.spec.sequential or settings.train.start == "nearest"
-        is_full = (
-            job.context.executor.side_by_side([e.domain.settings for e in (*group, each)])
-            <= len(group)
-            if group
-            else False
-        )
-        if group and (needs_the_last_release or is_full or not group[0].plan.trains):
+        if group and (needs_the_last_release or not group[0].plan.trains):
             yield group
             group = []
         group.append(each)
@@ -142,10 +133,10 @@ def _trained_together(job: Job, encoded: Sequence[EncodedDomain]) -> Iterator[li
 
 def _train_and_release(job: Job, group: Sequence[EncodedDomain]) -> Iterator[LearnedDomain]:
     """One release for each domain. A failed training does not hold back the domains before it."""
-    registry, executor = job.registry, job.context.executor
+    registry = job.registry
     # A sequential method trains on the newest release, which must stay the newest until it is done.
     is_sequential = job.call.common.spec.sequential
-    with changing(registry, executor.stop_workers) if is_sequential else nullcontext():
+    with changing(registry) if is_sequential else nullcontext():
         base, prepared = registry.head(), []
         for each in group:
             unchanged_domain(job, each.domain.name, base)
@@ -158,7 +149,7 @@ def _train_and_release(job: Job, group: Sequence[EncodedDomain]) -> Iterator[Lea
             if is_sequential:
                 learned = release_on(job, each, expert, trained, base)
             else:
-                with changing(registry, executor.stop_workers):
+                with changing(registry):
                     learned = release_domain(job, each, expert, trained)
             job.cache.checkpoints(learned.name).delete_folder()
             for split in (each.train, each.test):
@@ -183,7 +174,7 @@ def _result(
         release,
         verdict,
         [each.name for each in done],
-        job.warnings,
+        job.context.progress.warnings,
         {domain.name: domain.usage for domain in domains},
         reduce(add, filter(None, counts)) if any(counts) else None,
         {each.name: each.earlier_corrections for each in done if each.earlier_corrections},

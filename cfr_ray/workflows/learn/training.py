@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from cfr_ray.config.requested import with_values
 from cfr_ray.config.settings import Settings
+from cfr_ray.config.values import with_values
 from cfr_ray.data.location import Location
 from cfr_ray.data.variations import Variations
 from cfr_ray.data.weights import Weights

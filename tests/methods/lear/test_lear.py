@@ -20,15 +20,14 @@ from cfr_ray.methods.lear.expert import Expert
 from cfr_ray.methods.lear.probe import fit_probe
 from cfr_ray.routing.moments import Moments, stack
 from cfr_ray.routing.router import Router
-from cfr_ray.runtime.in_process import InProcess
 from tests import browser, tiny
-from tests.baselines import images
+from tests.compare.baselines import images
 
 CPU, NO_DEEPSPEED = torch.device("cpu"), {"train.deepspeed": False}
 
 
 @pytest.fixture(scope="module")
-def classifier(warm_ray, vit, tmp_path_factory):
+def classifier(ray_cluster, stages_in_process, vit, tmp_path_factory):
     """The poster's shared form. Its second domain has two workers, and ends on a batch of one."""
     root = tmp_path_factory.mktemp("lear")
     for split, count in (("train", 11), ("test", 3)):
@@ -48,7 +47,7 @@ def classifier(warm_ray, vit, tmp_path_factory):
     }
     agent.learn(root / "bright", overrides=first)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("cfr_ray.runtime.executors.new_executor", lambda: warm_ray)
+        patch.setattr("cfr_ray.runtime.executors.new_executor", stages_in_process)
         agent.learn(root / "faded", overrides={"train.workers": 2})
     return agent, root
 
@@ -81,8 +80,10 @@ def test_domains_are_learned_in_turn_and_old_rows_are_answered_afresh(classifier
         agent.ask("no image")
 
 
-def test_two_workers_on_ray_compare_as_one_does_in_this_process(vit, tmp_path, on_ray, monkeypatch):
-    """It follows `classifier`, whose two workers are still alive."""
+@pytest.mark.cluster
+def test_two_workers_on_ray_compare_as_one_does_in_this_process(
+    vit, tmp_path, as_for_users, monkeypatch
+):
     data = images.write_domains(tmp_path)
 
     def compared(home, **train):
@@ -100,13 +101,13 @@ def test_two_workers_on_ray_compare_as_one_does_in_this_process(vit, tmp_path, o
         return [each.matrix for each in found.methods], safetensors.torch.load(branches)
 
     matrices, branches = compared(tmp_path / "ray", workers=2, micro_batch_size=2, deepspeed=None)
-    monkeypatch.setattr("cfr_ray.runtime.executors.new_executor", InProcess)
+    monkeypatch.setattr("cfr_ray.runtime.executors.new_executor", lambda here: here)
     expected, alone = compared(tmp_path / "alone")
     assert matrices == expected
     torch.testing.assert_close(branches, alone, atol=1e-5, rtol=0)
 
 
-def test_it_is_served_by_chat_by_classify_and_on_the_page(classifier, on_fresh_ray):
+def test_it_is_served_by_chat_by_classify_and_on_the_page(classifier, as_for_users):
     agent, root = classifier
     with agent.serve(port=0) as url:
         chat = httpx.post(

@@ -1,0 +1,1 @@
+"""`cfr compare`: the method beside the papers' baselines. Nothing else in the package needs it."""

@@ -1,0 +1,1 @@
+"""A server's log of requests and feedback, and the inbox that sorts it for a person."""

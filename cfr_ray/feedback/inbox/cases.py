@@ -1,0 +1,203 @@
+"""Each logged request with its feedback, as the newest release would route it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+import numpy as np
+
+from cfr_ray.feedback.log.lines import Feedback, LoggedRequest, Written
+from cfr_ray.feedback.log.reading import Log
+from cfr_ray.heads.training_labels import key_of
+from cfr_ray.inference.expert_set import AUTO, BASE, ExpertSet
+from cfr_ray.registry.manifest import Manifest
+from cfr_ray.routing.conversation import with_earlier_turn
+from cfr_ray.routing.familiarity import distances
+from cfr_ray.routing.kind import VIEWS, in_view
+from cfr_ray.routing.moments import stack
+from cfr_ray.routing.router import Route, kind_of
+
+SURE = 0.7
+"""An answer is doubtful below this confidence or, if it has none, this chance of the right expert.
+"""
+_NEAR = 0.5
+"""A cosine distance, so only for the views that have a `reach`."""
+_ROWS_A_PASS = 2048
+_Named = TypeVar("_Named", LoggedRequest, Feedback)
+
+
+@dataclass(eq=False)
+class Case:
+    request: LoggedRequest
+    route: Route
+    """By the newest release."""
+    is_recent: bool = True
+    """False for one that was read only for its feedback, and so would bias a count."""
+    feedback: Feedback | None = None
+    """All of it, merged."""
+    is_learned: bool = False
+    """Whether the newest release has learned the answer that its feedback gives."""
+    view: str = "text"
+    distance: float = np.nan
+    """From the nearest domain, in `view`."""
+    is_related: bool = False
+    """Whether that domain takes it or, having a narrow limit, turns it away though it is near."""
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.request.id, self.request.index
+
+    @cached_property
+    def prompt(self) -> object:
+        """Equal for requests that ask the same."""
+        return self.request.turns, self.request.images, self.request.tools
+
+    @property
+    def said_at(self) -> float:
+        return self.feedback.time if self.feedback else 0
+
+    @property
+    def domain(self) -> str | None:
+        """Where it belongs, by its feedback or else by who answered."""
+        named = self.feedback and self.feedback.expert
+        return None if named == BASE else named or self.request.expert
+
+    @property
+    def answer(self) -> str | None:
+        """The right one, if its feedback gives it."""
+        return self.feedback.answer if self.feedback else None
+
+    @property
+    def was_turned_away(self) -> bool:
+        return self.request.model == AUTO and self.request.expert is None
+
+    @property
+    def is_correction(self) -> bool:
+        served = (self.request.expert, self.request.answer)
+        return bool(self.domain and self.answer and (self.domain, self.answer) != served)
+
+    @property
+    def lacks_domain(self) -> bool:
+        """Whether it may belong to a domain that is yet to be learned."""
+        if self.domain or self.is_learned:
+            return False
+        if self.answer:
+            return True
+        if self.feedback and self.feedback.good:
+            return False
+        is_named = bool(self.feedback and self.feedback.expert)
+        has_new_domain = self.route.expert not in (None, self.request.expert)
+        return (self.was_turned_away or is_named) and not has_new_domain
+
+    @property
+    def doubt(self) -> str | None:
+        """Why a person should look at its answer."""
+        request, said = self.request, self.feedback
+        if said and (self.answer or said.expert == BASE):
+            return None
+        if self.domain != request.expert:
+            return "needs an answer"
+        if said and said.good is not None:
+            return None if said.good else "marked wrong"
+        if request.expert is None:
+            return None
+        if request.confidence is not None:
+            return "low confidence" if request.confidence < SURE else None
+        is_close = request.model == AUTO and _logged_route(request).certainty < SURE
+        return "close call" if is_close else None
+
+
+def cases_of(log: Log, manifest: Manifest, experts: ExpertSet) -> list[Case]:
+    """Newest first."""
+    merged: dict[tuple[str, int], Feedback] = {}
+    for feedback in log.feedback:
+        key = feedback.id, feedback.index
+        merged[key] = _merged(merged.get(key), _renamed(feedback, experts))
+    cases = [
+        Case(request, _logged_route(request), is_recent, merged.get((request.id, request.index)))
+        for is_recent, requests in ((True, log.requests), (False, log.older))
+        for request in (_renamed(each, experts) for each in requests)
+    ]
+    needed = kind_of(experts.router.settings).required_view()
+    routable = [c for c in cases if c.request.features and needed in (None, *c.request.features)]
+    for at in range(0, len(routable), _ROWS_A_PASS):
+        _route(routable[at : at + _ROWS_A_PASS], experts)
+    learned = {key: each.time for each in _learned(log.written, manifest) for key in each.rows}
+    for case in cases:
+        is_taught = case.said_at < learned.get(case.key, 0)
+        case.is_learned = bool(case.answer) and (is_taught or _head_knows(case, experts))
+    return cases
+
+
+def distinct(cases: Sequence[Case]) -> list[Case]:
+    """One for each prompt, in the order given."""
+    by_prompt: dict[object, list[Case]] = {}
+    for case in cases:
+        by_prompt.setdefault(case.prompt, []).append(case)
+    return [*map(_foremost, by_prompt.values())]
+
+
+def _foremost(same: Sequence[Case]) -> Case:
+    """The latest answer until it is learned, then the latest feedback, then a routed request."""
+    answered = max((c for c in same if c.answer), key=lambda case: case.said_at, default=None)
+    if answered and not answered.is_learned:
+        return answered
+    others = (case for case in same if case is answered or not case.answer)
+    return max(others, key=lambda case: (case.said_at, case.request.model == AUTO))
+
+
+def _renamed(line: _Named, experts: ExpertSet) -> _Named:
+    """With the name that its domain has since `cfr merge`."""
+    name = experts.merged_into.get(line.expert or "")
+    return line.model_copy(update={"expert": name}) if name else line
+
+
+def _merged(earlier: Feedback | None, later: Feedback) -> Feedback:
+    """Later fields replace earlier ones, and `good` takes back what was said before."""
+    if earlier is None or later.good:
+        return later
+    kept = {name: getattr(later, name) or getattr(earlier, name) for name in ("answer", "expert")}
+    return later.model_copy(update=kept)
+
+
+def _logged_route(request: LoggedRequest) -> Route:
+    shares = {request.expert: 1.0} if request.expert else {}
+    return Route(shares, request.scores, request.familiarity)
+
+
+def _route(cases: Sequence[Case], experts: ExpertSet) -> None:
+    router, features = experts.router, stack([case.request.views() for case in cases])
+    routes = experts.route(features)
+    features = with_earlier_turn(features, np.array([route.leans for route in routes]))
+    far = {v: in_view(distances, v, router.arrays, features, len(router.names)) for v in VIEWS}
+    for row, (case, route) in enumerate(zip(cases, routes, strict=True)):
+        case.route = route
+        if route.nearest:
+            column = router.names.index(route.nearest)
+            # As for familiarity, an image decides where both the row and the domain have one.
+            case.view = "text" if np.isnan(far["image"][row, column]) else "image"
+            case.distance = float(far[case.view][row, column])
+            is_near = f"{case.view}.reach" in router.arrays and case.distance < _NEAR
+            case.is_related = bool(route.expert) or is_near
+
+
+def _learned(written: Sequence[Written], manifest: Manifest) -> Iterator[Written]:
+    """Those whose file was learned after it was written, and before its name was used again."""
+    trainings = [training for domain in manifest.domains for training in domain.trainings]
+    for at, each in enumerate(written):
+        since = {t.checksum for t in trainings if t.uri in each.files} - {*each.trainings}
+        again = next((other for other in written[at + 1 :] if other.files == each.files), None)
+        if since and (again is None or not since.isdisjoint(again.trainings)):
+            yield each
+
+
+def _head_knows(case: Case, experts: ExpertSet) -> bool:
+    """Whether a later release's head gives the right answer. The log lacks its view of images."""
+    request, expert = case.request, case.route.expert
+    if request.release == experts.release or request.images or not request.features:
+        return False
+    if case.domain not in (None, expert) or not experts.readout_of(expert).head:
+        return False
+    answers, _ = experts.direct(case.route, stack([request.views()]))
+    return key_of(answers[0]) == key_of(case.answer or "")

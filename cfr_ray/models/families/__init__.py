@@ -1,0 +1,1 @@
+"""What differs between backbones, with one file for each family."""

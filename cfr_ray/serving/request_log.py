@@ -1,0 +1,165 @@
+"""What an ingress puts into the log: answered requests, and feedback on them."""
+
+import asyncio
+import io
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from PIL import Image
+
+from cfr_ray.config.settings import Settings
+from cfr_ray.data.dicom import is_dicom
+from cfr_ray.data.images import FORMATS, Picture
+from cfr_ray.data.location import Location
+from cfr_ray.data.sample import Sample, ToolCall
+from cfr_ray.feedback.log import lines
+from cfr_ray.feedback.log.folder import FEEDBACK, REQUESTS, LogFolder
+from cfr_ray.feedback.log.redaction import redactor
+from cfr_ray.feedback.log.reply_id import ReplyId, new_id, read_id
+from cfr_ray.feedback.log.writer import Content, LogWriter
+from cfr_ray.serving.guards import KEY_VARIABLE, UPSTREAM_KEY_VARIABLE
+from cfr_ray.serving.protocol import ApiError, Question, Update
+
+_FEEDBACK_SECONDS, _FLUSH_SECONDS = 10, 3
+_SUFFIXES = {"JPEG": "jpg", "MPO": "jpg", "JPEG2000": "jp2"}
+
+
+@dataclass(frozen=True)
+class Exchange:
+    id: str
+    path: str
+    question: Question
+    updates: Sequence[Update]
+    """All that the caller was sent."""
+    key: str | None
+    """The server's key as the caller sent it, in order to keep it out of the log."""
+
+
+class RequestLog:
+    def __init__(self, agent: str, settings: Settings) -> None:
+        options = settings.serve
+        assert options.log is not None
+        self.agent, self._models = agent, lines.models_digest(settings)
+        self.writer = LogWriter(
+            LogFolder(Location.of(options.log)), options.log_days, options.log_gb
+        )
+
+    def new_id(self, prefix: str, question: Question, first: Update) -> str:
+        return new_id(prefix, self.agent, first.cfr["release"], len(question.samples))
+
+    def keep(self, exchange: Exchange) -> None:
+        size = sum(map(_size, exchange.question.samples))
+        self.writer.add(REQUESTS, partial(self._content, exchange, time.time()), size)
+
+    def reply_of(self, identity: str) -> ReplyId:
+        """Raises ApiError unless the log has this reply, or soon will."""
+        if (reply := read_id(identity, self.agent)) is None:
+            message = f"No logged reply has the id {identity!r:.80}. Send a reply's own id."
+            raise ApiError(404, "reply_not_found", message, "id")
+        if reply.time + 1 < self.writer.oldest:
+            message = "That reply has left the log, under serve.log_days or serve.log_gb."
+            raise ApiError(404, "reply_expired", message, "id")
+        return reply
+
+    async def keep_feedback(self, feedback: lines.Feedback, key: str | None) -> None:
+        """Unlike a request, it waits for the disk: whoever gave it must know if it is lost."""
+        answer = feedback.answer and _redactor(key)(feedback.answer)
+        line = lines.dump_line(feedback.model_copy(update={"answer": answer}))
+        written = asyncio.wrap_future(self.writer.add(FEEDBACK, lambda: (line, {}), len(line)))
+        await asyncio.wait([written], timeout=_FEEDBACK_SECONDS)
+        if not (written.done() and written.result()):
+            message = "The feedback was not stored, since the log cannot be written. Send it again."
+            raise ApiError(503, "log_unavailable", message)
+
+    async def flushed(self) -> None:
+        """Wait until what has been kept so far can be read, unless the disk is slow."""
+        await asyncio.to_thread(self.writer.flush, _FLUSH_SECONDS)
+
+    def _content(self, exchange: Exchange, when: float) -> Content:
+        question, clean = exchange.question, _redactor(exchange.key)
+        answers: dict[int, list[Update]] = {}
+        for update in exchange.updates:
+            answers.setdefault(update.index, []).append(update)
+        text, images = b"", dict[str, bytes]()
+        for index, sample in enumerate(question.samples):
+            own = [answers[at] for at in sorted(answers) if at // question.n == index]
+            if not own:  # The stream ended before this prompt's turn.
+                continue
+            names = [*map(_file_name, sample.images)]
+            images |= {n: each.data or b"" for n, each in zip(names, sample.images, strict=True)}
+            first, *others = (clean(_answer(updates)) for updates in own)
+            last, routed = own[0][-1], ("release", "expert", "via", "scores", "familiarity")
+            request = lines.LoggedRequest(
+                format=lines.FORMAT,
+                kind="request",
+                agent=self.agent,
+                time=when,
+                id=exchange.id,
+                index=index,
+                path=exchange.path,
+                model=question.expert,
+                turns=_turns(sample, clean),
+                images=tuple(names),
+                tools=tuple(map(clean, sample.tools)),
+                **{name: last.cfr[name] for name in routed},
+                confidence=last.cfr["confidence"],
+                answer=first,
+                calls=_calls(last.calls, clean),
+                finish_reason=last.finish_reason,
+                other_answers=tuple(others),
+                models=self._models,
+                features=lines.packed(own[0][0].features),
+            )
+            text += lines.dump_line(request)
+        return text, images
+
+
+def require_log(log: RequestLog | None) -> RequestLog:
+    if log is None:
+        raise ApiError(404, "no_log", "This server keeps no log. Start it with --log DIR.")
+    return log
+
+
+def _redactor(key: str | None) -> Callable[[str], str]:
+    return redactor([key, os.environ.get(KEY_VARIABLE), os.environ.get(UPSTREAM_KEY_VARIABLE)])
+
+
+def _size(sample: Sample) -> int:
+    texts = [*sample.tools, *(part or "" for turn in sample.turns for part in turn.parts)]
+    texts += [call.arguments for turn in sample.turns for call in turn.calls]
+    return sum(map(len, texts)) + sum(len(picture.data or b"") for picture in sample.images)
+
+
+def _answer(updates: Sequence[Update]) -> str:
+    return updates[-1].refusal or "".join(update.text for update in updates).strip()
+
+
+def _turns(sample: Sample, clean: Callable[[str], str]) -> tuple[lines.Turn, ...]:
+    return tuple(
+        lines.Turn(
+            role=turn.role,
+            parts=tuple(part and clean(part) for part in turn.parts),
+            calls=_calls(turn.calls, clean),
+            call_id=clean(turn.call_id),
+        )
+        for turn in sample.turns
+    )
+
+
+def _calls(calls: Iterable[ToolCall], clean: Callable[[str], str]) -> tuple[lines.Call, ...]:
+    return tuple(
+        lines.Call(name=clean(call.name), arguments=clean(call.arguments), id=clean(call.id))
+        for call in calls
+    )
+
+
+def _file_name(picture: Picture) -> str:
+    """Its checksum, and a suffix by which a desktop opens it. A replica has checked the image."""
+    data, suffix = picture.data or b"", "dcm"
+    if not is_dicom(data):
+        form = str(Image.open(io.BytesIO(data), formats=FORMATS).format)
+        suffix = _SUFFIXES.get(form, form.lower())
+    return f"{picture.digest.hex()}.{suffix}"

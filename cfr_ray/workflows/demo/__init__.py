@@ -1,0 +1,1 @@
+"""`cfr demo`, and the data that it draws."""

@@ -1,0 +1,1 @@
+"""`evaluate`: on the stored test rows, on new files, or over learning orders."""

@@ -1,0 +1,31 @@
+"""`evaluate` with no DATA: a release's figures, from its records alone."""
+
+from cfr_ray.config.requested import RequestedSettings
+from cfr_ray.registry.manifest import Release
+from cfr_ray.registry.releases import ReleaseReader
+from cfr_ray.registry.scoring import rescored
+from cfr_ray.registry.summaries import evaluation_of
+from cfr_ray.report.row_file import RowFile
+from cfr_ray.results import Evaluation
+from cfr_ray.runtime.progress import Progress
+
+
+def evaluate_stored(
+    reader: ReleaseReader,
+    release: Release,
+    requested: RequestedSettings,
+    row_file: RowFile | None,
+    progress: Progress,
+) -> Evaluation:
+    domains = release.manifest.domains
+    requested.refuse_other_domains([domain.name for domain in domains])
+    scored = rescored(reader, release, requested) if requested.overrides else release
+    if row_file is None:
+        return evaluation_of(scored)
+    row_file.refuse_to_replace(s.uri for d in domains for test in d.tests for s in test.sources)
+    row_file.refuse_to_replace(training.uri for d in domains for training in d.trainings)
+    progress.warn(row_file.add_stored(release, requested))
+    row_file.write()
+    return evaluation_of(scored).model_copy(
+        update={"warnings": progress.warnings, "rows": str(row_file.out)}
+    )

@@ -1,0 +1,1 @@
+"""`merge`: one expert in place of several. Start at `steps.py`."""

@@ -1,0 +1,1 @@
+"""`upgrade`: an agent's domains, learned again into a new agent. Start at `steps.py`."""
