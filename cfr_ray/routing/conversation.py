@@ -31,7 +31,7 @@ _STOCK = re.compile(
 
 LAST_TURN = "turn"
 """The column beside a row's views in which test records and logs keep its `LastTurn`."""
-Flag = TypeVar("Flag", bool, np.ndarray)
+Flag = TypeVar("Flag")
 
 
 class LastTurn(NamedTuple, Generic[Flag]):
