@@ -136,11 +136,11 @@ class Bench:
             pending = reduce_moments(
                 self.executor,
                 split,
-                rows.subjects,
+                rows,
                 embedded=router.settings.embedded_views,
                 labels=TrainingLabels.of(rows, count).labels,
             )
-            return load_moments(pending.result())
+            return load_moments(pending.result().moments)
 
     def close_calls(self) -> None:
         expert_set, router = self.agent.release.expert_set(), self.agent.router(blend=CLOSE)

@@ -93,15 +93,19 @@ class Agent:
         replace: bool = False,
         extend: bool = False,
         skip_bad_rows: bool = False,
+        new_answers: bool = False,
     ) -> Released:
-        """Learn each `[NAME=]DATA` or `{"name": rows}` in order, with one release each."""
+        """Learn each `[NAME=]DATA` or `{"name": rows}` in order, with one release each.
+
+        `new_answers` lets `extend` add a label that looks like a known one, mistyped.
+        """
         requested = RequestedSettings.of(config, overrides).for_command("learn")
         from cfr_ray.workflows.call_settings import CallSettings
         from cfr_ray.workflows.learn.flags import LearnFlags, read_adapter
         from cfr_ray.workflows.learn.steps import learn
 
         files = None if adapter is None else read_adapter(Location.of(adapter))
-        flags = LearnFlags(replace, extend, skip_bad_rows, files)
+        flags = LearnFlags(replace, extend, skip_bad_rows, files, new_answers)
         with Inputs() as inputs:
             located = inputs.domains(data)
             flags.check(len(located))
@@ -115,6 +119,7 @@ class Agent:
             done.verdict,
             lasting=_lasting(requested, done.release),
             learned=done.learned,
+            why=done.why,
             warnings=done.warnings,
             corrections=done.corrections,
             earlier_corrections=done.earlier_corrections,
@@ -133,16 +138,20 @@ class Agent:
         max_tokens: int | None = None,
         schema: Schema = None,
         force: bool = False,
+        min_confidence: float | None = None,
     ) -> Answer:
         """Answer one question, or the last of OpenAI's `messages`. The models stay loaded.
 
         Images are paths, bytes or PIL images. With `schema`, the answer is JSON that fits it.
         `force` has an expert answer even what is unfamiliar or lacks its image.
+        `min_confidence` takes the place of `router.min_confidence`.
         """
         from cfr_ray.inference.request import Request
 
         if max_tokens is not None and max_tokens < 1:
             raise InputError("max_tokens must be at least 1.")
+        if min_confidence is not None and not 0 <= min_confidence <= 1:
+            raise InputError("min_confidence must be from 0 to 1.")
         pictures = [picture_of(image) for image in _listed(images)]
         sampling = Sampling(max_tokens, constraint=constraint_of(schema))
         if isinstance(text, str):
@@ -157,7 +166,15 @@ class Agent:
             sample = dataclasses.replace(sample, turns=(Turn.of("system", [system]), *sample.turns))
         chosen = self._release(release)
         experts = chosen.expert_set()
-        request = Request(sample, experts, expert, sampling, warnings=left_out, force=force)
+        request = Request(
+            sample,
+            experts,
+            expert,
+            sampling,
+            warnings=left_out,
+            force=force,
+            min_confidence=min_confidence,
+        )
         request.expert_set.require(expert)
         with (here := self._executors.here).lock:
             here.model(chosen.manifest.settings).engine.run([request])
@@ -355,11 +372,40 @@ class Agent:
         with self._existing().lock():
             return self._status(rollback(self._registry))
 
-    def forget(self, name: str, *, purge: bool = False) -> Forgotten | Purge:
-        """Release the agent without a domain. `purge` also deletes it from every release.
+    def relabel(
+        self,
+        name: str,
+        *changes: str | Mapping[str, str | None],
+        overrides: Mapping[str, Any] | None = None,
+    ) -> Released:
+        """Release a domain with labels renamed, joined or removed. No old data is needed.
 
+        A change is `"OLD=NEW"` or `{"OLD": "NEW"}`. An empty new label, or None, removes the old.
+        """
+        from cfr_ray.workflows.edit.relabel import relabel
+
+        requested = RequestedSettings.of(None, overrides).for_command("relabel")
+        with self._executors.for_call() as executor:
+            done = relabel(self._existing(), name, changes, requested, executor, self._progress())
+        return self._released(*done)
+
+    def forget(
+        self,
+        name: str,
+        *,
+        purge: bool = False,
+        rows: Data | None = None,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> Forgotten | Purge:
+        """Release the agent without a domain or, given `rows`, without those rows of a head.
+
+        `purge` also ends every release that holds it or them. `overrides` say how to read `rows`.
         Where a first `learn` failed there is no release, and only the `Purge` is returned.
         """
+        if rows is not None:
+            return self._forget_rows(name, rows, overrides, purge=purge)
+        if overrides:
+            raise InputError("`cfr forget` takes --set only with --rows.")
         from cfr_ray.registry.review import Verdict
         from cfr_ray.workflows.purge.steps import delete_domain
         from cfr_ray.workflows.revise import forget
@@ -511,6 +557,19 @@ class Agent:
             return check(
                 files, reading, self._progress(), samples=samples, skip_bad_rows=skip_bad_rows
             )
+
+    def _forget_rows(
+        self, name: str, rows: Data, overrides: Mapping[str, Any] | None, *, purge: bool
+    ) -> Forgotten:
+        from cfr_ray.workflows.edit.forget_rows import forget_rows
+
+        requested = RequestedSettings.of(None, overrides).for_command("forget")
+        registry, progress = self._existing(), self._progress()
+        with Inputs() as inputs, self._executors.for_call() as executor:
+            files = inputs.one(rows)[1]
+            done = forget_rows(registry, name, files, requested, executor, progress, purge=purge)
+        released = self._released(done.release, done.verdict, warnings=progress.warnings)
+        return Forgotten(**dict(released), purge=done.purge, forgotten_rows=done.count)
 
     def _progress(self) -> Progress:
         return Progress(shown=self._shows_progress)

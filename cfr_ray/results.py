@@ -18,6 +18,12 @@ class Done(Result):
     message: str
 
 
+class Alternative(Result):
+    label: str
+    probability: float | None
+    """None where the answer has no confidence."""
+
+
 class Answer(Result):
     answer: str | None
     """None when only the route was asked for."""
@@ -30,6 +36,8 @@ class Answer(Result):
     via: Via = "lora"
     confidence: float | None = None
     """The chance that the answer is right. None where there were too few rows to calibrate it."""
+    alternatives: list[Alternative] = []
+    """A head's likeliest labels, the best first."""
     finish_reason: str | None = None
     """`stop`, or `length` for an answer that was cut."""
     warnings: list[str] = []
@@ -90,6 +98,14 @@ class Orders(Result):
     """At the worst stage, the rows that count as wrong because their file is out of reach."""
 
 
+class ConfidenceLimit(Result):
+    min_confidence: float
+    answered: float
+    """The percent of the test rows that an expert would answer."""
+    accuracy: float
+    """On those."""
+
+
 class Evaluation(Result):
     """Figures are in percent, and None where not measured or not defined."""
 
@@ -111,6 +127,12 @@ class Evaluation(Result):
     """Test rows whose answer was cut at its token limit."""
     strict: dict[str, float] = {}
     """The accuracy by exact match, for the domains with a loose scorer."""
+    in_scope_accuracy: dict[str, float | None] = {}
+    """Like `out_of_scope_recall`, for the domains that have out-of-scope test rows."""
+    out_of_scope_recall: dict[str, float] = {}
+    """Those of them that are turned away."""
+    limits: dict[str, list[ConfidenceLimit]] = {}
+    """What each `router.min_confidence` would do. Only `evaluate` gives it."""
     orders: Orders | None = None
     warnings: list[str] = []
     """About the test files."""
@@ -193,6 +215,8 @@ class Released(Status):
     evaluation: Evaluation
     learned: list[str] = []
     """The domains that this call trained. It skips those that it already knew."""
+    why: dict[str, str] = {}
+    """By domain, why `expert.kind=auto` gave it a head or a LoRA."""
     lasting: dict[str, Any] = {}
     """This call's overrides that the agent keeps for later calls."""
     warnings: list[str] = []
@@ -271,6 +295,8 @@ class Purge(Result):
 
 class Forgotten(Released):
     purge: Purge | None = None
+    forgotten_rows: int | None = None
+    """How many rows were taken out, if it was not the whole domain."""
 
 
 class Collected(Result):

@@ -33,6 +33,15 @@ INTENTS = {
         ],
     },
 }
+STRANGERS = [
+    "is it safe to keep gold at home",
+    "which shares should I buy",
+    "do you sell car insurance",
+    "when does your branch open",
+    "can I get a mortgage",
+    "what is the tax on a gift",
+]
+"""Near the bank's questions, and none of its intents."""
 
 
 def rows(domain, **more):

@@ -7,8 +7,11 @@ from pathlib import Path
 import mlflow
 import pytest
 
-from cfr_ray import Agent
+from cfr_ray import Agent, DataError
+from cfr_ray.heads.head import HeadKind
+from cfr_ray.registry.home import Home
 from cfr_ray.registry.manifest import Manifest, StoredTest
+from cfr_ray.registry.store import Registry
 from tests import tiny
 
 
@@ -135,16 +138,34 @@ def test_format_3_has_its_merged_domain_its_pin_and_its_log(tmp_path, monkeypatc
         assert each.ask("what colour", tiny.png("blue", "pinned")).expert == "third"
 
 
-def test_format_4_has_its_correction_and_solves_an_old_releases_router(tmp_path, monkeypatch):
+def test_format_4_has_its_corrections_its_new_label_and_its_ledger(tmp_path, monkeypatch):
     with_embedders("format-4.tar.xz", tmp_path, monkeypatch)
-    agent, fixed = Agent(home=tmp_path / "home"), ("which bin is this", tiny.png("green", "fix"))
+    question = "which bin is this"
+    agent, fixed = Agent(home=tmp_path / "home"), (question, tiny.png("green", "fix"))
     for each in (agent, Agent(home=tmp_path / "export")):
         assert each.ask(*fixed).answer == "other"
-        assert each.ask("what colour", tiny.png("green", "colour49")).answer == "green"
+        assert each.ask(question, tiny.png("blue", "none")).via == "fallback"
+        assert each.ask("what colour", tiny.png("green", "colour49")).answer == "lime"
         assert each.ask("what colour").answer == "I need an image to answer that."
-    assert agent.ask(*fixed, release=1).answer == "no"
-    data = tiny.write_domain(tmp_path / "bins", fixed[0], ["yes", "no", "word"], train=45)
-    assert dict(agent.learn(data, replace=True).earlier_corrections["bins"]) == {
-        "kept": 1,
-        "lost": 0,
-    }
+    assert agent.ask(*fixed, release=1).answer == "no"  # Its router is solved again.
+    data = tiny.write_domain(tmp_path / "bins", question, ["yes", "no", "word"], train=45)
+    assert agent.forget("bins", rows=data).forgotten_rows == 45
+    assert agent.learn(data, replace=True).earlier_corrections["bins"].kept == 2
+
+
+def test_a_format_2_head_extends_and_is_relabelled_as_it_is_until_it_is_replaced(format_2):
+    def kind():
+        release = Registry(Home(agent.home), "default").release("challenger")
+        return release.readout(release.require_domain("bins")).head.kind
+
+    agent, question = Agent(home=format_2 / "home"), "which bin is this"
+    data = tiny.write_domain(format_2 / "bins", question, ["yes", "no", "word"], first=100)
+    head = {"expert.kind": "head", "train.corrections": 0, "review.margin": 10}
+    assert agent.learn(data, extend=True, overrides=head).promoted
+    assert agent.relabel("bins", "no=nope").promoted and kind() == HeadKind()
+    assert agent.ask(question, tiny.png("green", "bins49")).answer == "nope"
+    with pytest.raises(DataError, match="An earlier version kept no hashes"):
+        agent.forget("bins", rows=[{"question": question}])
+    assert agent.forget("bins", rows=data).forgotten_rows == 24
+    agent.learn(data, replace=True, overrides=head)
+    assert kind().waves

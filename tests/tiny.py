@@ -258,3 +258,7 @@ def asked(folder, split):
     return [
         (r["question"], [(folder / r["image"]).read_bytes()] if "image" in r else []) for r in rows
     ]
+
+
+def write_rows(file, rows):
+    file.write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -61,6 +61,9 @@ def learn(
         bool, Option("--extend", help="Add rows or corrections to a domain.")
     ] = False,
     skip_bad_rows: SkipOption = False,
+    new_answers: Annotated[
+        bool, Option("--new-answers", help="With --extend: a label like a known one is no slip.")
+    ] = False,
 ) -> Result:
     """Learn domains in order, with one release each."""
     return agent.learn(
@@ -70,6 +73,7 @@ def learn(
         adapter=adapter,
         replace=replace,
         extend=extend,
+        new_answers=new_answers,
         skip_bad_rows=skip_bad_rows,
     )
 
@@ -87,6 +91,9 @@ def ask(
     system: Annotated[str | None, Option(metavar="TEXT", help="A system prompt.")] = None,
     schema: SchemaOption = None,
     force: ForceOption = False,
+    min_confidence: Annotated[
+        float | None, Option(metavar="P", help="Refuse an answer that is less sure, from 0 to 1.")
+    ] = None,
 ) -> Result:
     """Answer one question with the expert that the router picks."""
     return agent.ask(
@@ -96,6 +103,7 @@ def ask(
         expert=expert,
         release=release,
         max_tokens=max_tokens,
+        min_confidence=min_confidence,
         schema=schema,
         force=force,
     )
@@ -292,9 +300,26 @@ def forget(
     purge: Annotated[
         bool, Option("--purge", help="Also delete its files. Releases that hold it end.")
     ] = False,
+    rows: Annotated[
+        str | None, Option(metavar="FILE", help="Forget only these rows of a head's domain.")
+    ] = None,
+    assignments: SetOption = None,
 ) -> Result:
-    """Release the agent as if it had never learned a domain."""
-    return agent.forget(name, purge=purge)
+    """Release the agent as if it had never learned a domain, or some of its rows."""
+    return agent.forget(name, purge=purge, rows=rows, overrides=overrides(assignments))
+
+
+@command(app)
+def relabel(
+    agent: Agent,
+    domain: str,
+    changes: Annotated[
+        list[str], Argument(metavar="OLD=NEW...", help="A known NEW joins them. OLD= removes one.")
+    ],
+    assignments: SetOption = None,
+) -> Result:
+    """Rename, join or remove a domain's answers, with no old data."""
+    return agent.relabel(domain, *changes, overrides=overrides(assignments))
 
 
 @command(app)

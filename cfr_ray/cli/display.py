@@ -15,6 +15,7 @@ from cfr_ray.results import (
     Check,
     Collected,
     Comparison,
+    ConfidenceLimit,
     Demo,
     Done,
     Evaluation,
@@ -86,6 +87,8 @@ def _answer(result: Answer) -> None:
     expert = f"{result.expert}, by its {_VIA[result.via]}" if result.expert else nobody
     sure = "" if result.confidence is None else f" Confidence: {result.confidence:.0%}."
     say(f"\nExpert: {expert}.{sure} Scores: {scores}. Familiarity: {result.familiarity:.2f}.")
+    if likely := [each for each in result.alternatives if (each.probability or 0) >= 0.01][1:]:
+        say(f"Alternatives: {', '.join(f'{e.label} {e.probability:.0%}' for e in likely)}.")
     for warning in result.warnings:
         say(f"Warning: {warning}")
 
@@ -123,11 +126,15 @@ def _evaluation(result: Evaluation) -> None:
     ]
     if result.strict:
         rows.append(["By exact match", *map(result.strict.get, result.domains)])
+    if result.out_of_scope_recall:
+        rows.append(["In scope", *map(result.in_scope_accuracy.get, result.domains)])
+        rows.append(["Out of scope refused", *map(result.out_of_scope_recall.get, result.domains)])
     rows.append(["Routed right", *result.routing.values()])
     if any(result.turned_away.values()):
         rows.append(["Turned away", *map(result.turned_away.get, result.domains)])
     table(["Accuracy, %", *result.domains], rows)
     say("   ".join(f"{name} {_cell(value)}" for name, value in result.metrics.items()))
+    _limits({name: limits for name, limits in result.limits.items() if limits})
     for name, count in result.unanswered.items():
         if count:
             say(
@@ -146,6 +153,18 @@ def _evaluation(result: Evaluation) -> None:
         say(f"Test rows whose final expert depends on the order: {orders.rows_routed_differently}.")
         if orders.unanswered:
             say(f"Up to {orders.unanswered:,} rows a stage count as wrong: their file has gone.")
+
+
+def _limits(by_domain: Mapping[str, Sequence[ConfidenceLimit]]) -> None:
+    cells: dict[float, dict[str, str]] = {}
+    for name, limits in by_domain.items():
+        for each in limits:
+            figures = f"{each.answered:.0f} / {each.accuracy:.1f}"
+            cells.setdefault(each.min_confidence, {})[name] = figures
+    if cells:
+        say("\nFor each router.min_confidence: the percent answered / the percent of those right")
+        rows = ([f"{limit:g}", *map(own.get, by_domain)] for limit, own in sorted(cells.items()))
+        table(["Limit", *by_domain], rows)
 
 
 @show.register
@@ -167,6 +186,9 @@ def _report(result: Report) -> None:
 @show.register
 def _released(result: Released) -> None:
     _evaluation(result.evaluation)
+    via = {domain.name: _VIA[domain.via] for domain in result.domains}
+    for name, why in result.why.items():
+        say(f"{name} answers by its {via[name]}. {why}")
     if result.corrections:
         say(f"{result.corrections.summary}.")
     for name, earlier in result.earlier_corrections.items():
@@ -266,6 +288,8 @@ def _demo(result: Demo) -> None:
 @show.register
 def _forgotten(result: Forgotten) -> None:
     _released(result)
+    if result.forgotten_rows is not None:
+        say(f"Rows forgotten: {result.forgotten_rows:,}.")
     if result.purge:
         _purged(result.purge)
 

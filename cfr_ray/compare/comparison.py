@@ -57,7 +57,7 @@ def compare(
         settings = _with_room_for_answers(settings, domains)
         descriptions, scorers = _as_learned(domains, call)
         rows = [(d.name, d.digest, d.test.checksum) for d in domains], len(grid) > 1
-        recipe = settings.models, settings.of_domain.recipe, settings.router, settings.reject_rates
+        recipe = settings.models, settings.of_domain.recipe, settings.router, settings.own_routers
         trained = _key(rows, recipe, descriptions, settings.generate.max_tokens, replay_rows)
         key, folder = _key(trained, grid, scorers), store.comparison(trained)
 

@@ -39,7 +39,6 @@ from cfr_ray.runtime import cache
 from cfr_ray.runtime.executor import TrainingPlan
 from cfr_ray.runtime.loaded_model import LoadedModel
 from cfr_ray.stages.encoded_rows import EncodedRows, JoinedRows
-from cfr_ray.stages.encoded_split import read_features
 from cfr_ray.stages.train import train_experts
 from cfr_ray.training.result import TrainingResult, is_finished, load_result
 from cfr_ray.training.schedule import Schedule
@@ -80,16 +79,19 @@ class CachedExperiment(Experiment):
 
     def own_expert(self, domain: str) -> TrainedExpert:
         release, known = self.data.release, self._known(domain)
-        if release and known and known.is_trained:
+        # A refitted LoRA has seen the validation rows, which no other method may.
+        if release and known and known.is_trained and not self.data.domains[domain].refits:
             weights = release.expert(known)
             return TrainedExpert(weights, known.trainings[0].seconds, size_of(weights.read()))
         return self.train(Training(domain, [domain], shared=True))
 
     def released_expert(self, domain: str) -> ReleasedExpert:
         plan = plan_expert(self.data.domains[domain], None, LearnFlags())
+        plan = replace(plan, trains=plan.trains or plan.may_train)  # Other methods need its LoRA.
         lora = self.own_expert(domain) if plan.trains else None
         if self.data.release and (known := self._known(domain)):
-            readout, size = self.data.release.readout(known), 0  # Its moments have the head's.
+            readout = self.data.release.readout(known)
+            size = size_of(self.data.release.head_files(known))
         else:
             file = self._shared_folder / f"{domain}.readout"
             readout, size = cache.once(file, partial(self._head_or_lora, plan))
@@ -165,7 +167,7 @@ class CachedExperiment(Experiment):
                 given,
                 domain=first,
                 samples=data.training_rows(first).samples,
-                features=partial(read_features, data.training_split(first).sample()[0]),
+                features=data.training_split(first).sample().features,
                 previous=training.previous,
             )
         if training.build:

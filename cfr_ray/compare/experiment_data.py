@@ -79,9 +79,9 @@ class ExperimentData:
     def known(self, name: str) -> Domain | None:
         known = self.release.manifest.domain(name) if self.release else None
         rows = self.domains[name]
-        return (
-            known if known and rows.is_all_of(known) and rows.is_in(known, LearnFlags()) else None
-        )
+        if known is None or known.trainings[0].is_edited:
+            return None
+        return known if rows.is_all_of(known) and rows.is_in(known, LearnFlags()) else None
 
     def training_rows(self, name: str) -> Rows:
         domain = self.domains[name]
@@ -96,13 +96,17 @@ class ExperimentData:
             return self.release.moments(known).read()
 
         def reduce() -> Files:
-            return reduce_moments(
-                self.context.executor,
-                self.training_split(name),
-                self.domains[name].train.subjects,
-                embedded=self.settings.router.embedded_views,
-                labels=self.domains[name].answers.labels,
-            ).result()
+            return (
+                reduce_moments(
+                    self.context.executor,
+                    self.training_split(name),
+                    self.domains[name].train,
+                    embedded=self.settings.router.embedded_views,
+                    labels=self.domains[name].answers.labels,
+                )
+                .result()
+                .moments
+            )
 
         return cache.once(self.folder / f"{name}.moments", reduce)
 

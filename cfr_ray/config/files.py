@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from cfr_ray.config.settings import Settings
-from cfr_ray.config.values import exact_epochs, flatten
+from cfr_ray.config.values import flatten, with_implied
 from cfr_ray.errors import SettingsError
 
 Config = str | os.PathLike[str] | Settings | None
@@ -32,12 +32,12 @@ def read_config(config: Config) -> dict[str, Any]:
     if config is None:
         return {}
     if isinstance(config, Settings):
-        return exact_epochs(dict(flatten(config.model_dump(exclude_unset=True))))
+        return with_implied(dict(flatten(config.model_dump(exclude_unset=True))))
     name = os.fspath(config)
     if name in preset_names():
         # A preset's file names its own preset, so its path or a copy of it means the same.
         preset = yaml.safe_load((_PRESETS / f"{name}.yaml").read_bytes())
-        return exact_epochs(dict(flatten(preset)))
+        return with_implied(dict(flatten(preset)))
     try:
         with open(name, "rb") as file:
             text = file.read(_MAX_CONFIG_BYTES + 1)
@@ -55,7 +55,7 @@ def read_config(config: Config) -> dict[str, Any]:
         raise SettingsError(f"{name}: not valid YAML: {error}") from None
     if not isinstance(loaded, dict):
         raise SettingsError(f"{name}: expected settings, such as `train: {{epochs: 2}}`.")
-    values = exact_epochs(dict(flatten(loaded)))
+    values = with_implied(dict(flatten(loaded)))
     if "preset" not in values:
         return values
     if values["preset"] not in preset_names():

@@ -4,7 +4,8 @@ import re
 from typing import NamedTuple
 
 PER_DOMAIN = re.compile(
-    r"^domains\.[A-Za-z][\w-]*\.(?=train\.|data\.|expert\.(kind|closed)$|router\.reject_rate$)",
+    r"^domains\.[A-Za-z][\w-]*\."
+    r"(?=train\.|data\.|expert\.(kind|closed)$|router\.(reject_rate|min_confidence|by_name)$)",
     re.ASCII,
 )
 
@@ -17,21 +18,24 @@ class Use(NamedTuple):
 
 _LEARN = ("learn", "upgrade", "compare")
 _BATCH = ("predict", "evaluate DATA")
-_REVIEW = ("learn", "upgrade", "merge", "reroute")
+_REVIEW = ("learn", "upgrade", "merge", "reroute", "relabel", "forget")
 _USES = {  # The first row that a key starts with is the one that counts.
     "method": Use(True, (*_LEARN, "check")),
     "backbone.": Use(True, _LEARN),
     "expert.": Use(True, _LEARN),
     "lear.": Use(True, (*_LEARN, "merge")),
+    "router.min_confidence": Use(True, ("learn", "upgrade", "reroute", *_BATCH, "serve")),
+    "router.by_name": Use(True, ("learn", "upgrade", "reroute")),
     "router.": Use(True, (*_LEARN, "reroute")),
     "train.": Use(False, (*_LEARN, "merge")),
-    "data.scorer": Use(False, (*_LEARN, *_BATCH, "merge", "check", "evaluate")),
+    "data.scorer": Use(False, (*_LEARN, *_BATCH, "merge", "check", "evaluate", "forget")),
     "data.tolerance": Use(False, (*_LEARN, *_BATCH, "merge", "check", "evaluate")),
     "data.description": Use(False, (*_LEARN, "merge", "check")),
     "data.holdout": Use(False, (*_LEARN, "merge", "check", "evaluate DATA")),
-    "data.": Use(False, (*_LEARN, *_BATCH, "merge", "check")),
+    "data.none": Use(False, ("learn", "upgrade", *_BATCH, "merge", "check", "forget")),
+    "data.": Use(False, (*_LEARN, *_BATCH, "merge", "check", "forget")),
     "review.margin": Use(False, _REVIEW),
-    "review.": Use(True, _REVIEW),
+    "review.": Use(True, ("learn", "upgrade", "merge", "reroute")),
     "generate.": Use(True, (*_LEARN, *_BATCH, "serve")),
     "encode.workers": Use(True, (*_LEARN, *_BATCH)),
     "encode.": Use(True, (*_LEARN, *_BATCH, "serve")),
@@ -42,7 +46,13 @@ _USES = {  # The first row that a key starts with is the one that counts.
 }
 UNUSED_BY_METHOD = {
     "cf-router": ("lear.",),
-    "lear": ("expert.", "backbone.tiling", "train.projector_learning_rate"),
+    "lear": (
+        "expert.",
+        "backbone.tiling",
+        "train.projector_learning_rate",
+        "data.none",
+        "router.min_confidence",
+    ),
 }
 WITHOUT_HEADS = {
     "expert.kind": "lora",
@@ -71,7 +81,8 @@ def lasts(key: str) -> bool:
 
 def commands_using(key: str) -> tuple[str, ...]:
     commands = _use_of(plain_key(key)).commands
-    if key.startswith("domains.") and not key.endswith((".data.scorer", ".data.tolerance")):
+    after_routing = (".data.scorer", ".data.tolerance", ".router.min_confidence")
+    if key.startswith("domains.") and not key.endswith(after_routing):
         # The rows of `predict` belong to no domain until they are read and routed.
         return tuple(command for command in commands if command != "predict")
     return commands

@@ -15,7 +15,7 @@ from cfr_ray.config.lifetimes import (
     plain_key,
 )
 from cfr_ray.config.settings import Settings
-from cfr_ray.config.values import ANY_METHOD, exact_epochs, flatten, with_values
+from cfr_ray.config.values import ANY_METHOD, flatten, with_implied, with_values
 from cfr_ray.errors import SettingsError
 
 _EMBEDDERS = ("router.text_embedder", "router.image_embedder")
@@ -32,7 +32,7 @@ class RequestedSettings:
     def of(
         cls, config: Config = None, overrides: Mapping[str, Any] | None = None
     ) -> "RequestedSettings":
-        requested = cls(read_config(config), exact_epochs(dict(flatten(overrides or {}))))
+        requested = cls(read_config(config), with_implied(dict(flatten(overrides or {}))))
         if "preset" in requested.overrides:
             raise SettingsError("preset: no such setting. Name a preset with --config.")
         with_values(ANY_METHOD, requested.config | requested.overrides)

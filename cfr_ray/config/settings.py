@@ -22,6 +22,8 @@ from cfr_ray.config.plugins import METHODS, ROUTERS, MethodSpec, Table
 
 STORED = {"stored": True}
 """The validation context for stored settings, whose router or method may not be installed."""
+ENGLISH_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+MULTILINGUAL_EMBEDDER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 ColumnRole = Literal[
     "question",
     "answer",
@@ -37,7 +39,7 @@ ColumnRole = Literal[
 ]
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 ScorerName = Literal[
-    "exact", "any", "choice", "numeric", "dcl-rs", "dcl-med", "dcl-ad", "dcl-sci", "dcl-fin"
+    "exact", "any", "choice", "numeric", "f1", "dcl-rs", "dcl-med", "dcl-ad", "dcl-sci", "dcl-fin"
 ]
 
 
@@ -93,7 +95,7 @@ class BackboneSettings(Section):
 
 class ExpertSettings(Section):
     kind: Literal["auto", "lora", "head"] = "auto"
-    """`head` solves a classifier, `lora` trains, and `auto` does both and picks the better."""
+    """`head` solves a classifier, `lora` trains, and `auto` trains only if a LoRA may win."""
     closed: bool = True
     """Where a domain's answers are a closed set, its LoRA can give only those."""
     rank: PositiveInt = 32
@@ -140,6 +142,8 @@ class TrainSettings(Section):
     """A small domain takes more passes, up to this many steps. Setting train.epochs makes it 0."""
     validation: float = Field(default=0.1, ge=0, le=0.5)
     """Share of the rows, up to 1,000, that choose the best checkpoint and when to stop."""
+    refit_rows: int = Field(default=2000, ge=0)
+    """In a domain of up to this many rows, a new LoRA trains again with its validation rows."""
     start: Literal["fresh", "nearest"] = "fresh"
     """Start a new LoRA afresh, or from that of the nearest domain."""
     corrections: int = Field(default=100, ge=0, le=1000)
@@ -190,7 +194,7 @@ class EncodeSettings(Section):
 class RouterSettings(Section):
     kind: str = "gaussian"
     """`gaussian`, the CF-Router paper's `ridge`, or a router from another package."""
-    text_embedder: str | None = "sentence-transformers/all-MiniLM-L6-v2"
+    text_embedder: str | None = ENGLISH_EMBEDDER
     """A small model on the hub, or a folder, that gives the `text` view. Null is the backbone."""
     text_embedder_revision: str | None = None
     """A branch, tag or commit. The first release pins the commit."""
@@ -212,6 +216,10 @@ class RouterSettings(Section):
     """Gaussian: lowers a domain's cost by this over its rows, or twice that with embedders."""
     reject_rate: float = Field(default=0.02, ge=0, le=0.5)
     """The share of a domain's own rows that may be turned away as unfamiliar. 0 turns none away."""
+    min_confidence: float = Field(default=0.0, ge=0, le=1)
+    """An expert's answer is refused if its confidence is lower than this, or unknown."""
+    by_name: bool = False
+    """Answer only requests that name the domain, and never under `auto`."""
     unfamiliar: Literal["refuse", "base"] = "refuse"
     """What is turned away gets `router.fallback`, or the plain backbone's answer."""
     fallback: str = Field(default="I can't help with that.", min_length=1, max_length=10_000)
@@ -274,6 +282,8 @@ class DataSettings(Section):
     """What a conversation's speakers are, as in `data.roles.customer=user`."""
     lists: Literal["auto", "accepted", "labels", "json"] = "auto"
     """A list of answers is several accepted ones, labels that all apply, or one JSON answer."""
+    none: str | None = Field(default=None, min_length=1)
+    """The answer that means "out of scope". Such rows teach and test what to refuse."""
     option_number: Literal["auto", "from-0", "from-1", "text"] = "auto"
     """How a numeric answer names an option: counted from 0, counted from 1, or by its text."""
     question: str | None = None
@@ -412,7 +422,7 @@ class Settings(Section):
     cluster: ClusterSettings = ClusterSettings()
     cache: CacheSettings = CacheSettings()
     domains: dict[str, Any] = {}
-    """For one domain: `train.*`, `data.*`, `expert.kind`, `expert.closed`, `router.reject_rate`."""
+    """For one domain, as in `domains.shop.expert.kind=head`."""
 
     @field_validator("method")
     @classmethod
@@ -422,7 +432,9 @@ class Settings(Section):
     @model_validator(mode="after")
     def _classifier_always_picks_one(self, info: ValidationInfo) -> "Settings":
         router = self.router
-        if info.context != STORED and self.spec.classifies and (router.reject_rate or router.blend):
+        if info.context == STORED or not self.spec.classifies:
+            return self
+        if router.reject_rate or router.blend:
             raise ValueError(f"{self.spec.title} needs router.reject_rate and router.blend at 0")
         return self
 
@@ -475,11 +487,17 @@ class Settings(Section):
     def of_domain(self) -> DomainSettings:
         return DomainSettings(expert=self.expert, lear=self.lear, train=self.train, data=self.data)
 
+    def router_for(self, domain: str) -> RouterSettings:
+        """The router's settings, with the domain's own in their place."""
+        start = f"{domain}.router."
+        own = {k.removeprefix(start): v for k, v in self.domains.items() if k.startswith(start)}
+        return self.router.model_copy(update=own)
+
     @property
-    def reject_rates(self) -> dict[str, float]:
-        """Of the domains that have their own."""
-        pairs = ((key.partition("."), rate) for key, rate in self.domains.items())
-        return {name: rate for (name, _, key), rate in pairs if key == "router.reject_rate"}
+    def own_routers(self) -> dict[str, RouterSettings]:
+        """For the domains that have router settings of their own."""
+        names = {key.partition(".")[0] for key in self.domains if key.split(".")[1] == "router"}
+        return {name: self.router_for(name) for name in sorted(names)}
 
     @property
     def reading(self) -> DataSettings:

@@ -26,10 +26,18 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield f"{prefix}{key}", value
 
 
-def exact_epochs(values: dict[str, Any]) -> dict[str, Any]:
-    """Setting `train.epochs` turns `train.min_steps` off, unless that is set beside it."""
-    keys = (key.removesuffix("epochs") for key in values if key.endswith("train.epochs"))
-    return {f"{key}min_steps": 0 for key in keys} | values
+def with_implied(values: dict[str, Any]) -> dict[str, Any]:
+    """Add the settings that follow from others, unless they are set beside them.
+
+    `train.epochs` turns `train.min_steps` off, and several labels are scored by F1.
+    """
+    implied: dict[str, Any] = {}
+    for key, value in values.items():
+        if key.endswith("train.epochs"):
+            implied[f"{key.removesuffix('epochs')}min_steps"] = 0
+        elif key.endswith("data.lists") and value == "labels":
+            implied[f"{key.removesuffix('lists')}scorer"] = "f1"
+    return implied | values
 
 
 def with_values(settings: Settings, values: Mapping[str, Any]) -> Settings:

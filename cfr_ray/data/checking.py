@@ -20,6 +20,7 @@ from cfr_ray.data.reading import columns_of
 from cfr_ray.data.rows import ROW, Rows
 from cfr_ray.data.sources import DomainFiles, Source, Sources
 from cfr_ray.data.splits import HELD_OUT, TRAIN, split_name
+from cfr_ray.data.untaught import about_untaught, repeated_answers
 from cfr_ray.errors import DataError
 
 Reader = Callable[[Sequence[Scan]], Iterable[CheckedChunk]]
@@ -184,6 +185,12 @@ class Checker:
             warn(f"{first.name} is named as {name.kind} rows, and is trained on")
         if is_whole and len(np.unique(train.answers)) == 1:
             warn(f"every training row has the same answer, {next(iter(train)).answers[0][:80]!r}")
+        several, none = self.settings.lists == "labels", self.settings.none
+        taught = repeated_answers(train, several=several) if is_whole and len(test) else []
+        if taught and (untaught := about_untaught(test, taught, several=several)):
+            warn(untaught)
+        if none and is_whole and not (train.out_of_scope.any() or test.out_of_scope.any()):
+            warn(f"no row has the answer {none!r}, which data.none names")
         if not (len(test) or is_tested):
             warn(
                 "no test rows, so its accuracy is not measured. Give a folder with train.* and "

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from cfr_ray.data.labels import OUT_OF_SCOPE
 from cfr_ray.data.sample import Sample, Turn
 from cfr_ray.data.sample_blocks import Block, StoredSamples
 from cfr_ray.data.shards import Shard
@@ -79,6 +80,11 @@ class Rows:
     @property
     def subjects(self) -> np.ndarray:
         return self.index["subject"]
+
+    @property
+    def out_of_scope(self) -> np.ndarray:
+        """A mask of the rows that should be refused."""
+        return np.asarray(self.answers == np.uint64(_hash((OUT_OF_SCOPE,))))
 
     @property
     def has_images(self) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 import safetensors.numpy
 from pydantic import BaseModel
 
+from cfr_ray.data.labels import OUT_OF_SCOPE
 from cfr_ray.data.rows import Rows
 from cfr_ray.data.sample import Sample
 from cfr_ray.data.weights import Files, Mix
@@ -118,12 +119,20 @@ class Outcome:
     """Where the row would have gone, if it was turned away."""
     confidence: float | None = None
     cut: bool = False
+    withheld: "Outcome | None" = None
+    """The answer that was refused for its low confidence."""
+
+    @property
+    def is_out_of_scope(self) -> bool:
+        return self.references[0] == OUT_OF_SCOPE
 
     @property
     def finish_reason(self) -> str | None:
         return None if self.answer is None else "length" if self.cut else "stop"
 
     def mark(self, scorer: Scorer) -> float:
+        if self.is_out_of_scope:
+            return float(self.expert is None)
         return 0.0 if self.answer is None else scorer(self.answer, self.references, self.kind)
 
 
@@ -143,7 +152,10 @@ def commonest_accuracy(references: Sequence[Sequence[str]], scorer: Scorer) -> f
 
     None where that is no baseline, since no answer repeats or all are the same.
     """
-    answer, count = Counter(each[0] for each in references).most_common(1)[0]
+    counts = Counter(each[0] for each in references if each[0] != OUT_OF_SCOPE)
+    if not counts:
+        return None
+    answer, count = counts.most_common(1)[0]
     accuracy = 100 * fmean(scorer(answer, each) for each in references)
     return accuracy if count > 1 and accuracy < 100 else None
 
@@ -155,7 +167,7 @@ class Score(BaseModel, frozen=True):
     accuracy: float | None
     """In percent. None if no row could be scored at all."""
     routing: float
-    """The percent of rows for which its own expert has the top score."""
+    """The percent of in-scope rows for which its own expert has the top score."""
     unanswered: int
     """Rows that count as wrong because their new expert could not be asked."""
     traffic: dict[str, int]
@@ -166,6 +178,12 @@ class Score(BaseModel, frozen=True):
     """The accuracy of always giving the commonest answer, as `commonest_accuracy` has it."""
     cut: int = 0
     """Rows whose answer was cut at its token limit."""
+    in_scope: float | None = None
+    """The accuracy on the rows that should be answered, if others should be refused."""
+    refused: float | None = None
+    """The percent of those others that are turned away."""
+    unlimited: float | None = None
+    """The accuracy if `router.min_confidence` refused nothing, where it refuses some rows."""
 
     def share(self, expert: str) -> float:
         """The percent of its rows that this expert answers."""
@@ -176,17 +194,23 @@ class Score(BaseModel, frozen=True):
         unanswered = sum(outcome.answer is None for outcome in outcomes)
         traffic = Counter(outcome.expert or "base" for outcome in outcomes)
 
-        def accuracy(by: Scorer) -> float | None:
-            right = sum(outcome.mark(by) for outcome in outcomes)
-            return 100 * right / len(outcomes) if unanswered < len(outcomes) else None
+        def accuracy(rows: Sequence[Outcome], by: Scorer = scorer) -> float | None:
+            is_scored = rows and unanswered < len(outcomes)
+            return 100 * sum(row.mark(by) for row in rows) / len(rows) if is_scored else None
 
+        own = [outcome for outcome in outcomes if not outcome.is_out_of_scope]
+        strangers = [outcome for outcome in outcomes if outcome.is_out_of_scope]
+        is_limited = any(outcome.withheld for outcome in outcomes)
         return cls(
             rows=len(outcomes),
-            accuracy=accuracy(scorer),
-            routing=100 * sum((o.expert or o.nearest) == domain for o in outcomes) / len(outcomes),
+            accuracy=accuracy(outcomes),
+            routing=100 * fmean([(o.expert or o.nearest) == domain for o in own] or [1]),
+            in_scope=accuracy(own) if strangers else None,
+            refused=accuracy(strangers),
+            unlimited=accuracy([o.withheld or o for o in outcomes]) if is_limited else None,
             unanswered=unanswered,
             traffic=dict(traffic.most_common()),
-            strict=accuracy(Scorer()) if scorer.is_loose else None,
+            strict=accuracy(outcomes, Scorer()) if scorer.is_loose else None,
             commonest=commonest_accuracy([outcome.references for outcome in outcomes], scorer),
             cut=sum(outcome.cut for outcome in outcomes),
         )

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from cfr_ray.config.settings import DataSettings
 from cfr_ray.data.call_text import calls_in
+from cfr_ray.data.labels import labels_in
 from cfr_ray.data.sample import Sample
 from cfr_ray.evaluation.calls import makes_calls
 
@@ -61,6 +62,9 @@ class Scorer:
     def _score(self, answer: str, reference: str, kind: str) -> float:
         if calls := calls_in(reference):
             return float(makes_calls(answer, calls))
+        if self.name == "f1":
+            given, wanted = ({*map(normalise, labels_in(each))} for each in (answer, reference))
+            return 2 * len(given & wanted) / (len(given) + len(wanted))
         if self.is_loose:
             refuses = "Unanswerable" in answer
             return 0.0 if refuses else self._dcl(answer.lower().strip(), reference.lower(), kind)

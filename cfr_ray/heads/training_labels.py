@@ -7,19 +7,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cfr_ray.data.labels import OUT_OF_SCOPE, key_of, labels_in
 from cfr_ray.data.sample import Sample
-from cfr_ray.routing.moments import FEWEST_ROWS_A_SUM
 
-_MOST = 5000
+MOST_ANSWERS = 5000
 _NOT_A_LABEL = re.compile(r"^[\[{<]|^[-+$€£(]?[.,]?\d|\n|\s.*\s.*\s.*[.!?]$")
 _CHARACTERS, _WORDS = 80, 10
 _FEWEST_ROWS, _ROWS_AN_ANSWER, _UNSEEN = 10, 3, 0.02
-_COVERED = 0.8
-
-
-def key_of(answer: str) -> str:
-    """`Yes` and `yes` are one answer, and `A` and `a` are two."""
-    return answer.casefold() if len(answer) > 1 else answer
+_COVERED, _ROWS_A_NUMBER = 0.8, 5
 
 
 def is_label(answer: str) -> bool:
@@ -36,9 +31,11 @@ class TrainingLabels:
     """For each row its answer's position in `names`, or -1."""
     converses: bool = False
     """Whether the rows teach tool calls, or earlier replies that are not among the answers."""
+    several: bool = False
+    """Whether an answer is a list of labels."""
 
     @classmethod
-    def of(cls, samples: Iterable[Sample], rows: int) -> "TrainingLabels":
+    def of(cls, samples: Iterable[Sample], rows: int, *, several: bool = False) -> "TrainingLabels":
         spellings: dict[str, Counter[str]] = {}
         keys, earlier, calls = list[str | None](), set[str](), False
         for sample in samples:
@@ -51,12 +48,12 @@ class TrainingLabels:
             earlier.update(
                 key_of(t.text) for t in sample.turns if t.role == "assistant" and t.learned
             )
-            if len(spellings) + len(earlier) > _MOST:
+            if len(spellings) + len(earlier) > MOST_ANSWERS and not several:
                 return cls((), np.full(rows, -1))
         numbers = {key: number for number, key in enumerate(sorted(spellings))}
         names = tuple(spellings[key].most_common(1)[0][0] for key in numbers)
         labels = np.array([-1 if key is None else numbers[key] for key in keys])
-        return cls(names, labels, calls or not earlier <= spellings.keys())
+        return cls(names, labels, calls or not earlier <= spellings.keys(), several)
 
     @property
     def counts(self) -> np.ndarray:
@@ -67,25 +64,38 @@ class TrainingLabels:
         """The share of answers seen once estimates the chance of a new one (Good and Turing)."""
         rows, repeated = len(self.labels), max(_FEWEST_ROWS, _ROWS_AN_ANSWER * len(self.names))
         settled = rows >= repeated and (self.counts == 1).sum() <= _UNSEEN * rows
-        return bool(settled and len(self.names) > 1 and self.are_labels)
+        return bool(settled and len(self.distinct) > 1 and self.are_labels and not self.several)
 
     @property
     def are_labels(self) -> bool:
         return bool(self.names) and all(map(is_label, self.names)) and not self.converses
 
-    def beyond(self, known: Collection[str]) -> list[str]:
-        """Its answers that are not among these, however they are spelled."""
-        keys = {*map(key_of, known)}
-        return [name for name in self.names if key_of(name) not in keys]
+    @property
+    def distinct(self) -> tuple[str, ...]:
+        """The labels that an expert may learn to give."""
+        every = (labels_in(name) if self.several else [name] for name in self.names)
+        spellings = {key_of(label): label for own in every for label in own}
+        return tuple(label for label in spellings.values() if label != OUT_OF_SCOPE)
 
-    def with_sums(self, known: Collection[str] = ()) -> list[int]:
-        """The answers that a head can give: those with enough rows, or that it has already."""
+    def of_rows(self, positions: np.ndarray | None = None) -> list[str | None]:
+        """These rows' answers, or those of all rows. A row that calls a tool has none."""
+        labels = self.labels if positions is None else self.labels[positions]
+        return [self.names[at] if at >= 0 else None for at in labels.tolist()]
+
+    def beyond(self, known: Collection[str]) -> list[str]:
+        """Its labels that are not among these, however they are spelled."""
         keys = {*map(key_of, known)}
-        pairs = enumerate(zip(self.names, self.counts, strict=True))
-        return [n for n, (name, rows) in pairs if rows >= FEWEST_ROWS_A_SUM or key_of(name) in keys]
+        return [label for label in self.distinct if key_of(label) not in keys]
 
     def suits_a_head(self, known: Collection[str] = ()) -> bool:
-        common = self.with_sums(known)
-        labels = [number for number in common if is_label(self.names[number])]
-        covered = self.counts[labels].sum() >= _COVERED * len(self.labels)
-        return bool(covered and (known or len(common) > 1) and not self.converses)
+        """Whether most answers are labels that repeat. `known` are a head's labels so far."""
+        if self.converses or not (known or len(self.distinct) > 1):
+            return False
+        if self.several:
+            return True
+        keys, covered = {*map(key_of, known)}, 0
+        for name, rows in zip(self.names, self.counts.tolist(), strict=True):
+            is_class_number = name.isdecimal() and rows >= _ROWS_A_NUMBER
+            covered += rows * (is_label(name) or is_class_number or key_of(name) in keys)
+        repeats = 2 * len(self.beyond(known)) <= len(self.labels)
+        return repeats and covered >= _COVERED * len(self.labels)

@@ -10,6 +10,8 @@ import numpy as np
 
 from cfr_ray.data.weights import Mix, Weights
 from cfr_ray.errors import NotFoundError
+from cfr_ray.heads.calibration import sigmoid
+from cfr_ray.heads.head import Prediction
 from cfr_ray.heads.readout import Readout
 from cfr_ray.routing.conversation import with_earlier_turn
 from cfr_ray.routing.moments import Features
@@ -22,6 +24,8 @@ AUTO, BASE = "auto", "base"
 NEEDS_IMAGE = "I need an image to answer that."
 _PLAIN = Readout()
 _LOWEST_LIMIT, _LIMIT_WITHOUT_EXPERT = 128, 512
+_STEEPNESS = 6
+"""How fast the chance that a row is a domain's own falls, to a half at the domain's limit."""
 
 
 def token_limit(longest_answer: int | None) -> int:
@@ -50,6 +54,8 @@ class ExpertSet:
     """By domain, the tokens of its longest training answer."""
     need_images: Collection[str] = ()
     """The domains in which every training row had an image."""
+    min_confidences: Mapping[str, float] = field(default_factory=dict)
+    """By domain."""
 
     def knows(self, expert: str) -> bool:
         return expert in (AUTO, BASE, *self.experts, *self.merged_into)
@@ -68,12 +74,16 @@ class ExpertSet:
         named = None if expert == AUTO else self.merged_into.get(expert, expert)
         return [self.checked(each, force=force) for each in self.router.route(features, named)]
 
+    def route_as_for(self, domain: str, features: Features) -> list[Route]:
+        """Route a domain's own rows as its users send them: named if it is `by_name`."""
+        return self.route(features, domain if domain in self.router.by_name else AUTO)
+
     def checked(self, route: Route, *, force: bool = False) -> Route:
         """The router's choice, unless that expert could only guess."""
         name = route.candidate
         route = replace(route, lacks_image=route.lacks_image and name in self.need_images)
         if force and name:
-            return replace(route, shares=route.shares or {name: 1.0})
+            return replace(route, shares=route.shares or {name: 1.0}, refused=False)
         if route.lacks_image or (route.familiarity < 0 and self.gives_labels(name)):
             return replace(route, shares={})
         return route
@@ -97,18 +107,20 @@ class ExpertSet:
 
     def needs_backbone(self, route: Route) -> bool:
         if route.expert is None:
-            return not (self.fallback or route.lacks_image)
+            return not (self.fallback or route.lacks_image or route.refused)
         return not self.readout_of(route.expert).head
 
-    def direct(self, route: Route, row: Features) -> tuple[list[str], float]:
-        """Answer one row that needs no backbone.
+    def predict(self, route: Route, row: Features, *, force: bool = False) -> Prediction:
+        """Answer one row by its expert's head."""
+        head = self.readout_of(route.expert).head
+        assert head is not None
+        return head.predict(with_earlier_turn(row, np.array([route.leans])), force=force)[0]
 
-        Return the possible answers with the best first, and the best one's lead over the next.
-        """
-        if not (head := self.readout_of(route.expert).head):
-            return [NEEDS_IMAGE if route.lacks_image else self.fallback or ""], 0.0
-        (order,), (lead,) = head.rank(with_earlier_turn(row, np.array([route.leans])))
-        return [head.answers[at] for at in order], float(lead)
+    def refusal(self, route: Route) -> str:
+        return NEEDS_IMAGE if route.lacks_image else self.router.settings.fallback
+
+    def min_confidence(self, route: Route) -> float:
+        return self.min_confidences.get(route.expert or "", 0.0)
 
     def doubt(self, route: Route) -> str | None:
         """Why the expert's confidence does not hold for this row, if it does not."""
@@ -124,9 +136,15 @@ class ExpertSet:
             return f"{name} gave its answer to the earlier question, and may not answer this one."
         return None
 
-    def confidence(self, route: Route, evidence: float) -> float | None:
-        """The chance that the expert is right, given that it is the right expert."""
-        return None if self.doubt(route) else self.readout_of(route.expert).confidence(evidence)
+    def confidence(self, route: Route, evidence: float, top: float = 0.0) -> float | None:
+        """The chance that the expert is right, given that no other expert fits the row better.
+
+        It is at most the chance that the row belongs to the domain at all.
+        """
+        chance = self.readout_of(route.expert).confidence(evidence, top)
+        if chance is None or self.doubt(route):
+            return None
+        return min(chance, sigmoid(_STEEPNESS * (1 - route.remoteness)))
 
     def beside_head(self, route: Route) -> Mix:
         """What generates where a head's answer will not do: its domain's LoRA, if it has one."""

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from cfr_ray.data.encoded import Encoded
+from cfr_ray.data.labels import OUT_OF_SCOPE
 from cfr_ray.data.sample import Sample
 from cfr_ray.data.weights import Mix
 from cfr_ray.heads.calibration import log_odds
+from cfr_ray.heads.head import Prediction
 from cfr_ray.inference.expert_set import AUTO, BASE, ExpertSet
 from cfr_ray.inference.runner import Generation, Logprob, Sampling
 from cfr_ray.routing.moments import stack
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
 
 _STRUCTURED_TOKENS = 1024
 """JSON is longer than the answers that `generate.max_tokens` is set for."""
+_ALTERNATIVES = 5
 
 
 @dataclass(eq=False)
@@ -44,7 +48,13 @@ class Request:
     """The fallback, where the answer had to have a shape that the fallback lacks."""
     force: bool = False
     """Let the expert answer, even if the question is unfamiliar or lacks its image."""
-    _lead: float | None = None
+    min_confidence: float | None = None
+    """In place of its expert's `router.min_confidence`."""
+    labels: list[tuple[str, float | None]] = field(default_factory=list)
+    """If a head was asked: its labels with their probabilities, the best first."""
+    _prediction: Prediction | None = None
+    """The head's. Its lead is NaN if the answer was changed afterwards."""
+    _is_settled: bool = False
     _past_its_head: bool = False
 
     @property
@@ -52,6 +62,13 @@ class Request:
         if self.error or self.cancelled or (self.route_only and self.route):
             return True
         return self.generation is not None and self.generation.finish_reason is not None
+
+    @property
+    def may_change(self) -> bool:
+        """Whether its text may yet be renamed or refused, so that none of it can be streamed."""
+        assert self.route is not None
+        renames = self.expert_set.readout_of(self.route.expert).renamed
+        return not self.done and bool(renames or self._lowest_confidence(self.route))
 
     @property
     def mix(self) -> Mix:
@@ -75,8 +92,9 @@ class Request:
         self.route = route
 
     def answer(self) -> Answer:
-        from cfr_ray.results import Answer  # The engine itself runs without pydantic.
+        from cfr_ray.results import Alternative, Answer  # The engine runs without pydantic.
 
+        self._settle()
         assert self.route is not None
         made = self.generation
         return Answer(
@@ -87,6 +105,9 @@ class Request:
             release=self.expert_set.release,
             via=self._via(self.route),
             confidence=self._confidence(self.route),
+            alternatives=[
+                Alternative(label=a, probability=p) for a, p in self.labels[:_ALTERNATIVES]
+            ],
             finish_reason=made.finish_reason if made else None,
             warnings=[*self.warnings, *(made.warnings if made else ()), *self._doubts(self.route)],
         )
@@ -96,26 +117,62 @@ class Request:
         doubts = [doubt] if (doubt := self.expert_set.doubt(route)) else []
         if route.lacks_image and route.expert is None:
             doubts.append(f"{route.candidate} needs an image, and got none.")
+        if route.candidate is None and self.expert == AUTO and self.expert_set.router.by_name:
+            doubts.append("Every domain answers only by name. Name one as the expert or model.")
         made = self.generation
         # A runner itself warns of an answer that reaches the end of the model's context.
         if made and made.finish_reason == "length" and not made.out_of_context:
             doubts.append(f"The answer was cut after {made.tokens:,} tokens. Raise max_tokens.")
         return doubts
 
+    def _lowest_confidence(self, route: Route) -> float:
+        if self.force or route.expert is None:
+            return 0.0
+        own = self.min_confidence
+        return self.expert_set.min_confidence(route) if own is None else own
+
+    def _settle(self) -> None:
+        """Once an expert's answer is whole, give it its new name, or refuse it."""
+        route, made = self.route, self.generation
+        if self._is_settled or not (route and route.expert and made and made.finish_reason):
+            return
+        self._is_settled, text = True, made.text.strip()
+        if not (self._prediction or self.sampling.is_constrained):
+            shown = self.expert_set.readout_of(route.expert).shown(text)
+            if shown != text:
+                text, made.text, made.logprobs = shown, shown, []
+        confidence, lowest = self._confidence(route), self._lowest_confidence(route)
+        if text == OUT_OF_SCOPE:
+            self._refuse(route)
+        elif (confidence or 0) < lowest:
+            sure = "has no confidence" if confidence is None else f"is {confidence:.1%} sure"
+            self.warnings += self._doubts(route)
+            self.warnings.append(f"{route.expert} {sure}, and min_confidence is {lowest:g}.")
+            self._refuse(route)
+
+    def _refuse(self, route: Route) -> None:
+        self._prediction, self._past_its_head = None, False
+        self.route = replace(route, shares={}, refused=True)
+        self._answer_directly(self.route)
+
     def _answer_directly(self, route: Route) -> None:
         """Its words count as tokens."""
-        sampling = self.sampling
-        labels, lead = self.expert_set.direct(route, stack([self.features]))
-        if sampling.is_constrained:
-            text, reason = self._in_shape(route, labels, lead), "stop"
-            if text is None:
+        sampling, whole = self.sampling, self.expert_set.refusal(route)
+        if route.expert:
+            whole = self._ask_head(route)
+        if whole == OUT_OF_SCOPE:
+            text, reason = whole, "stop"
+        elif sampling.is_constrained:
+            if (fitting := self._in_shape(route, whole)) is None:
                 return
+            text, reason = fitting, "stop"
         else:
-            stops = (labels[0].find(stop) for stop in sampling.stop if stop in labels[0])
-            whole = labels[0][: min(stops, default=None)]
-            self._lead = lead if whole == labels[0] else math.nan
-            text = " ".join(whole.split(" ")[: sampling.max_tokens])
-            reason = "stop" if text == whole else "length"
+            stops = (whole.find(stop) for stop in sampling.stop if stop in whole)
+            stopped = whole[: min(stops, default=None)]
+            text = " ".join(stopped.split(" ")[: sampling.max_tokens])
+            reason = "stop" if text == stopped else "length"
+            if text != whole:
+                self._drop_confidence()
         row = self.row
         if isinstance(row, Sample):
             row = Encoded({}, length=max(1, sum(len(turn.text.split()) for turn in row.turns)))
@@ -127,27 +184,40 @@ class Request:
             self.warnings.append(f"{who} answered, so logit_bias had no effect.")
         if sampling.logprobs is not None:
             if chance := self._confidence(route):
-                whole_answer = Logprob(text.encode(), math.log(chance))
-                made.logprobs = [whole_answer._replace(top=(whole_answer,)[: sampling.logprobs])]
+                rivals = (Logprob(a.encode(), math.log(p)) for a, p in self.labels if p)
+                top = tuple(islice(rivals, sampling.logprobs))
+                made.logprobs = [Logprob(text.encode(), math.log(chance), top)]
             else:
                 self.warnings.append(f"{who} answered with no confidence, so it has no logprobs.")
 
-    def _in_shape(self, route: Route, labels: list[str], lead: float) -> str | None:
+    def _ask_head(self, route: Route) -> str:
+        experts = self.expert_set
+        self._prediction = found = experts.predict(route, stack([self.features]), force=self.force)
+        if found.answer != OUT_OF_SCOPE:
+            chance = self._routed(route, experts.confidence(route, found.lead, found.top))
+            self.labels = experts.readout_of(route.expert).ranked(found, chance)
+        return found.answer
+
+    def _drop_confidence(self) -> None:
+        self._prediction = self._prediction and self._prediction._replace(lead=math.nan)
+
+    def _in_shape(self, route: Route, answer: str) -> str | None:
         """The best label in the required shape. None if the answer has to be generated."""
         constraint = None if self.sampling.must_call else self.sampling.constraint
         if route.expert is None:
-            self.refusal = labels[0]
+            self.refusal = answer
             return ""
+        labels = [*dict.fromkeys([answer, *(label for label, _ in self.labels)])]
         if fitting := constraint and constraint.first_fitting(labels):
             rank, text = fitting
-            self._lead = math.nan if rank else lead
             if rank:
-                self.warnings.append(f"The head's best answer, {labels[0]!r}, is not allowed.")
+                self._drop_confidence()
+                self.warnings.append(f"The head's best answer, {answer!r}, is not allowed.")
             return text
-        self._past_its_head = True
+        self._past_its_head, self._prediction = True, None
         who = "its LoRA" if self.expert_set.beside_head(route) else "the plain backbone"
         self.warnings.append(
-            f"The head of {route.expert} says {labels[0]!r}, which lacks the required shape, so "
+            f"The head of {route.expert} says {answer!r}, which lacks the required shape, so "
             f"{who} answered."
         )
         return None
@@ -160,10 +230,12 @@ class Request:
     def _confidence(self, route: Route) -> float | None:
         if not (made := self.generation) or made.finish_reason in (None, "length"):
             return None
-        if self._lead is None and self.sampling.is_constrained:
-            return None  # Calibration excluded constrained answers.
-        evidence = log_odds(made.log_chance) if self._lead is None else self._lead
-        chance = self.expert_set.confidence(route, evidence)
-        if chance is None or len(made.mix) > 1:
-            return None
-        return chance * route.certainty if self.expert == AUTO else chance
+        if found := self._prediction:
+            return self._routed(route, self.expert_set.confidence(route, found.lead, found.top))
+        if self.sampling.is_constrained or len(made.mix) > 1:
+            return None  # Calibration excluded constrained answers and blends.
+        return self._routed(route, self.expert_set.confidence(route, log_odds(made.log_chance)))
+
+    def _routed(self, route: Route, chance: float | None) -> float | None:
+        """The chance, less the router's doubt about its choice of expert."""
+        return chance * route.certainty if chance and self.expert == AUTO else chance

@@ -25,6 +25,8 @@ Views = dict[str, np.ndarray]
 _WINDOW = 256
 _DEPTHS = (1, 0.25, 0.5, 0.75)
 _TOKENS_A_PASS, _IMAGES_A_PASS = 2048, 8
+_MOST_PADDING = 48
+"""The padding tokens that cost about as much as one more pass."""
 _INPUT_FILES = {
     "text": ["tokenizer.json", "tokenizer_config.json"],
     "image": ["preprocessor_config.json"],
@@ -89,7 +91,10 @@ class Embedders:
         order = sorted(range(len(ids)), key=lambda at: -len(ids[at]))
         sums = torch.zeros(len(texts), model.config.hidden_size)
         while order:
-            size = _TOKENS_A_PASS // max(1, len(ids[order[0]]))
+            longest = max(1, len(ids[order[0]]))
+            lengths = [len(ids[at]) for at in order[: _TOKENS_A_PASS // longest]]
+            # On a GPU, a pass costs more than any padding.
+            size = _batch_size(lengths) if self._device.type == "cpu" else len(lengths)
             batch, order = order[:size], order[size:]
             inputs = tokenizer.pad({"input_ids": [ids[at] for at in batch]}, return_tensors="pt")
             states = model(**inputs.to(self._device)).last_hidden_state
@@ -141,3 +146,8 @@ class Embedders:
         model.requires_grad_(False).eval().to(self._device, torch.float32)
         pack_linear_layers(model.modules())
         return model
+
+
+def _batch_size(lengths: list[int]) -> int:
+    """How many of these texts, which get shorter, can share a pass with little padding."""
+    return int(np.searchsorted(np.cumsum(lengths[0] - np.array(lengths)), _MOST_PADDING, "right"))

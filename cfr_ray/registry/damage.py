@@ -50,6 +50,7 @@ def _files(domain: Domain, everything: bool) -> Iterator[tuple[str, str]]:
     if domain.readout and domain.is_trained:
         yield domain.readout, f"the expert {domain.name}"
     if everything:
-        yield domain.moments, f"the moments of {domain.name}"
+        for digest in dict.fromkeys(filter(None, (domain.moments, domain.head_moments))):
+            yield digest, f"the moments of {domain.name}"
         for digest in (digest for t in domain.tests for digest in (t.features, t.answers)):
             yield digest, f"the test record of {domain.name}"

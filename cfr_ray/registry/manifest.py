@@ -19,7 +19,7 @@ from cfr_ray.inference.expert_set import ExpertSet
 from cfr_ray.registry.artifacts import Artifacts
 from cfr_ray.registry.migration import FORMAT, Surroundings, migrated_manifest
 from cfr_ray.results import Corrections
-from cfr_ray.routing.router import Router, solve_stored
+from cfr_ray.routing.router import Router, kind_of, solve_stored
 
 MANIFEST_FILE = "manifest.json"
 
@@ -68,7 +68,7 @@ class StoredCorrections(BaseModel, frozen=True):
     new_answers: tuple[str, ...] | None = None
     """The labels that they added to the domain, if that is known."""
     kept: str | None = None
-    """For a head: the artifact with their features and answers."""
+    """For a head: the artifact with their features, answers and ledger."""
 
 
 class StoredTraining(BaseModel, frozen=True):
@@ -89,6 +89,15 @@ class StoredTraining(BaseModel, frozen=True):
     """If not, an older version learned it, and the same settings may now give another expert."""
     settings_lost: bool = False
     """Whether `settings` are the agent's defaults, since the release with its own had ended."""
+    forgotten: int = 0
+    """How many of its rows `forget --rows` has taken out again."""
+    relabelled: int = 0
+    """How often `relabel` has changed the domain since."""
+
+    @property
+    def is_edited(self) -> bool:
+        """Whether its file would now teach what was undone."""
+        return bool(self.forgotten or self.relabelled)
 
 
 class Part(BaseModel, frozen=True):
@@ -106,6 +115,8 @@ class Domain(BaseModel, frozen=True):
     weights: str | None
     """Its trained expert, such as a LoRA. A domain that has only a head has none."""
     moments: str
+    head_moments: str | None = None
+    """What its head is solved from, with the ledger of its rows. A LoRA may have them too."""
     tests: tuple[StoredTest, ...] = ()
     score: Score | None = None
     description: str | None = None
@@ -123,6 +134,11 @@ class Domain(BaseModel, frozen=True):
     @property
     def is_trained(self) -> bool:
         return self.weights is not None
+
+    @property
+    def none(self) -> str | None:
+        """The answer that meant "out of scope" in its data."""
+        return next(filter(None, (t.settings.data.none for t in reversed(self.trainings))), None)
 
     @property
     def expert(self) -> str:
@@ -164,6 +180,14 @@ class Manifest(BaseModel, frozen=True):
         """From the names that are no longer a domain's to those that took their place."""
         return {old: d.name for d in self.domains for old in d.parts if old != d.name}
 
+    @property
+    def uses_backbone(self) -> bool:
+        """If not, only a request for `base`, or for a shape that no label has, needs it."""
+        router = self.settings.router
+        to_route = router.needs_backbone(images=False) or kind_of(router).reads_prompt
+        generates = any(each.is_trained and not each.by_head for each in self.domains)
+        return to_route or generates or router.unfamiliar == "base"
+
     def checksums(self) -> set[str]:
         """Every artifact that the release needs."""
         tests = [test for domain in self.domains for test in domain.tests]
@@ -173,6 +197,7 @@ class Manifest(BaseModel, frozen=True):
             *(t.corrections.kept for t in trainings if t.corrections and t.corrections.kept),
             *(digest for domain in self.domains for digest in (domain.expert, domain.moments)),
             *(domain.readout for domain in self.domains if domain.readout),
+            *(domain.head_moments for domain in self.domains if domain.head_moments),
             *(digest for test in tests for digest in (test.features, test.answers)),
         }
 
@@ -234,6 +259,7 @@ class Release:
             manifest.merged_into,
             {domain.name: domain.longest_answer for domain in manifest.domains},
             {domain.name for domain in manifest.domains if domain.needs_image},
+            {d.name: manifest.settings.router_for(d.name).min_confidence for d in manifest.domains},
         )
 
     @property
@@ -260,3 +286,13 @@ class Release:
 
     def moments(self, domain: Domain) -> Weights:
         return self.artifacts.weights(domain.moments, f"the moments of {domain.name}")
+
+    def head_moments(self, domain: Domain) -> Weights | None:
+        if domain.head_moments is None:
+            return None
+        return self.artifacts.weights(domain.head_moments, f"the moments of {domain.name}")
+
+    def head_files(self, domain: Domain) -> Files:
+        """Empty for a domain that has no head's moments."""
+        stored = self.head_moments(domain)
+        return stored.read() if stored else {}

@@ -158,6 +158,7 @@ def _domain(
     return old | {
         "trainings": trainings,
         "readout": old.get("answering"),
+        "head_moments": old["moments"],  # If it has any, they are among the router's.
         "weights": old["expert"] if has_weights else None,
         "needs_image": _needs_image(old, around),
         "longest_answer": _UNMEASURED_ANSWER if has_weights else 0,

@@ -66,10 +66,16 @@ def _accuracies(
 ) -> Iterator[tuple[str, float, float | None]]:
     """Each domain's accuracy in the champion and now: on test rows, or else on held-out rows."""
     compared = set()
-    for name, before, after, _ in _pairs(manifest, champion):
-        if before and before.accuracy is not None:
+    for name, before, after, expert in _pairs(manifest, champion):
+        if champion and before and before.accuracy is not None:
             compared.add(name)
-            yield name, before.accuracy, after.accuracy
+            both = champion.manifest.settings, manifest.settings
+            limits = {each.router_for(expert).min_confidence for each in both}
+            # Whoever raises the limit asks for fewer answers, unless that leaves no right one.
+            if len(limits) > 1 and after.accuracy:
+                yield name, before.unlimited or before.accuracy, after.unlimited or after.accuracy
+            else:
+                yield name, before.accuracy, after.accuracy
     for domain in manifest.domains:
         known = champion.manifest.domain(domain.name) if champion else None
         if known and known.held_out and domain.held_out and domain.name not in compared:
@@ -90,9 +96,10 @@ def _fault_of_expert(domain: Domain, old: Mapping[str, Domain]) -> str | None:
         unscored = f"{domain.name} has changed, and there are no test rows to score it on"
         return unscored if is_changed else None
     is_new = known is None or known.trainings[0] != domain.trainings[0]
-    if is_new and measured.commonest and measured.accuracy <= measured.commonest + _ROUNDING:
+    accuracy = (isinstance(measured, Score) and measured.unlimited) or measured.accuracy
+    if is_new and measured.commonest and accuracy <= measured.commonest + _ROUNDING:
         return (
-            f"{domain.name} has {measured.accuracy:.1f}% right, which is no better than always "
+            f"{domain.name} has {accuracy:.1f}% right, which is no better than always "
             f"giving its commonest answer ({measured.commonest:.1f}%)"
         )
     if is_changed and measured.accuracy == 0:

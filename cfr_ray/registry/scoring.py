@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from cfr_ray.config.requested import RequestedSettings
 from cfr_ray.config.settings import DataSettings
+from cfr_ray.data.labels import OUT_OF_SCOPE
 from cfr_ray.errors import NotFoundError
 from cfr_ray.evaluation.record import Outcome, Record, Score
 from cfr_ray.evaluation.scorers import Scorer
@@ -29,17 +30,27 @@ def outcomes(record: Record, expert_set: ExpertSet, routes: Sequence[Route]) -> 
 
 
 def _outcome(record: Record, expert_set: ExpertSet, row: int, route: Route) -> Outcome:
-    answer, evidence, cut = None, math.nan, False
-    if not expert_set.needs_backbone(route):
-        (answer, *_), evidence = expert_set.direct(route, record.row(row))
+    answer, evidence, top, cut = None, math.nan, 0.0, False
+    readout = expert_set.readout_of(route.expert)
+    if readout.head:
+        answer, evidence, top, _ = expert_set.predict(route, record.row(row))
+    elif not expert_set.needs_backbone(route):
+        answer = expert_set.refusal(route)
     elif stored := record.stored(row, mix := expert_set.mix(route), expert_set.limit(route)):
-        answer, cut = stored.text, stored.cut
+        answer, cut = readout.shown(stored.text), stored.cut
         if stored.log_chance is not None and len(mix) == 1 and not cut:
             evidence = log_odds(stored.log_chance)
-    chance = expert_set.confidence(route, evidence)
+    chance = expert_set.confidence(route, evidence, top)
     confidence = None if chance is None else chance * route.certainty
     references, kind = record.references[row], record.kinds[row]
-    return Outcome(route.expert, answer, references, kind, route.nearest, confidence, cut)
+    given = Outcome(route.expert, answer, references, kind, route.nearest, confidence, cut)
+    if answer is None or route.expert is None:
+        return given
+    refused = Outcome(None, expert_set.router.settings.fallback, references, kind, route.expert)
+    if answer == OUT_OF_SCOPE:
+        return refused
+    is_unsure = (confidence or 0) < expert_set.min_confidence(route)
+    return replace(refused, withheld=given) if is_unsure else given
 
 
 @dataclass(frozen=True)
@@ -61,7 +72,7 @@ def scored_tests(
     for domain in release.manifest.domains:
         for stored in domain.tests:
             record = read_record(release, domain.name, stored)
-            routes = expert_set.route(record.features)
+            routes = expert_set.route_as_for(domain.name, record.features)
             found, scorer = outcomes(record, expert_set, routes), scorer_of(domain, requested)
             yield ScoredTest(domain.name, stored, record, routes, found, scorer)
 

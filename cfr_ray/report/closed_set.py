@@ -3,23 +3,17 @@
 from collections import Counter
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import NamedTuple
 
+from cfr_ray.data.labels import key_of
+from cfr_ray.evaluation.limits import confidence_limits
 from cfr_ray.evaluation.record import Outcome
-from cfr_ray.heads.training_labels import key_of
-
-_LIMITS = (0, 0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
-
-
-class Limit(NamedTuple):
-    confidence: float
-    answered: float
-    """In percent, like `accuracy`."""
-    accuracy: float
+from cfr_ray.evaluation.scorers import Scorer
+from cfr_ray.results import ConfidenceLimit
 
 
 @dataclass
 class ClosedSet:
+    scorer: Scorer
     rows: list[tuple[Outcome, float]] = field(default_factory=list)
     """Each with its mark."""
 
@@ -41,13 +35,5 @@ class ClosedSet:
         return pairs.most_common(10)
 
     @property
-    def limits(self) -> list[Limit]:
-        """If only answers of at least this confidence were given. Empty if none has one."""
-        if all(outcome.confidence is None for outcome, _ in self.rows):
-            return []
-        kept = (
-            (limit, [mark for outcome, mark in self.rows if (outcome.confidence or 0) >= limit])
-            for limit in _LIMITS
-        )
-        count = len(self.rows)
-        return [Limit(at, 100 * len(own) / count, 100 * fmean(own)) for at, own in kept if own]
+    def limits(self) -> list[ConfidenceLimit]:
+        return confidence_limits([outcome for outcome, _ in self.rows], self.scorer)

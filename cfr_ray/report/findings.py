@@ -9,7 +9,7 @@ from cfr_ray.data.image_files import read_image
 from cfr_ray.data.images import Picture
 from cfr_ray.evaluation.record import Outcome, RowName
 from cfr_ray.registry.manifest import Release, StoredTest
-from cfr_ray.registry.scoring import ScoredTest, scored_tests
+from cfr_ray.registry.scoring import ScoredTest, scored_tests, scorer_of
 from cfr_ray.report.closed_set import ClosedSet
 from cfr_ray.report.stored_rows import read_again
 
@@ -48,7 +48,7 @@ class Findings:
         found = cls()
         for domain in release.manifest.domains:
             if domain.tests and (domain.by_head or release.readout(domain).choices):
-                found.closed_sets[domain.name] = ClosedSet()
+                found.closed_sets[domain.name] = ClosedSet(scorer_of(domain))
         for test in scored_tests(release):
             name, margins = test.domain, [*_margins(test)]
             found.margins.setdefault(name, []).extend(margins)
@@ -89,7 +89,7 @@ class Findings:
 
 def _margins(test: ScoredTest) -> Iterator[float]:
     for scores in (dict(route.scores) for route in test.routes):
-        yield scores.pop(test.domain) - max(scores.values(), default=0.0)
+        yield scores.pop(test.domain, 0.0) - max(scores.values(), default=0.0)
 
 
 def _thumbnail(picture: Picture) -> str:

@@ -12,9 +12,16 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from cfr_ray.routing.ellipsoid import Ellipsoid
-from cfr_ray.routing.kind import Arrays
+from cfr_ray.routing.kind import Arrays, row_count
 from cfr_ray.routing.linalg import ON_CPU, Algebra
-from cfr_ray.routing.moments import Groups, Moments, variance_floor
+from cfr_ray.routing.moments import (
+    DomainMoments,
+    Features,
+    Groups,
+    Moments,
+    present,
+    variance_floor,
+)
 
 TAILS = np.array([0.5, 0.2, 0.1, 0.05, 0.02, 0.01, 0.005, 0.002, 0.001])
 """The shares of unseen rows that lie beyond each stored quantile."""
@@ -27,6 +34,8 @@ _FOLDS = 5
 _SHRINKAGE, _COSINE_SHRINKAGE = 0.3, 2.0
 _CONTRAST = 0.9
 _COST_WEIGHT = 8
+_FEWEST_STRANGERS, _STRANGERS_AN_OWN_ROW = 10, 0.25
+"""From this many on, out-of-scope rows are taken to be at least this frequent in use."""
 _SHAPES = WeakKeyDictionary[Moments, dict[type[Algebra], tuple[Ellipsoid, float]]]()
 """For a caller that solves many routers from the same moments."""
 
@@ -68,6 +77,7 @@ def solve_familiarity(moments: Moments, reject_rate: float, algebra: Algebra = O
         typical = moments.quantiles[0]
         tail = -np.log(reject_rate or 1)
         limit = np.interp(tail, -np.log(TAILS), moments.quantiles) + 1e-3
+        limit = _taught_limit(moments, typical, limit)
     if moments.groups:
         typical, limit = max(typical, _SAME), max(limit, REWORDED)
     arrays = {
@@ -81,6 +91,37 @@ def solve_familiarity(moments: Moments, reject_rate: float, algebra: Algebra = O
         # A domain with too few rows to know its spread competes only for rows that are like them.
         arrays["reach"] = np.array(np.inf if len(moments.quantiles) else UNRELATED)
     return arrays
+
+
+def stranger_distances(moments: DomainMoments, features: Features) -> dict[str, np.ndarray]:
+    """By view, how far these rows lie from a domain. A row's image decides, if both have one."""
+    found: dict[str, np.ndarray] = {}
+    left = np.ones(row_count(features) if features else 0, bool)
+    for view in ("image", "text"):
+        if view in features and view in moments:
+            rows = left & present(features[view])
+            found[view] = _distance(*_own_shape(moments[view]), features[view][rows].astype(float))
+            left &= ~rows
+    return found
+
+
+def with_strangers(moments: DomainMoments, features: Features) -> DomainMoments:
+    """The moments with the distances of these out-of-scope rows added."""
+    return moments | {
+        view: replace(moments[view], strangers=np.append(moments[view].strangers, found))
+        for view, found in stranger_distances(moments, features).items()
+    }
+
+
+def _taught_limit(moments: Moments, lowest: float, highest: float) -> float:
+    """The limit at which the fewest own rows are turned away and the fewest strangers let in."""
+    strangers = np.sort(moments.strangers)
+    limits = np.append(highest, strangers[(lowest < strangers) & (strangers < highest)] - 1e-4)
+    lost = moments.count * np.exp(np.interp(limits, moments.quantiles, np.log(TAILS)))
+    weight = 1.0
+    if len(strangers) >= _FEWEST_STRANGERS:
+        weight = max(1.0, _STRANGERS_AN_OWN_ROW * moments.count / len(strangers))
+    return float(limits[(lost + weight * strangers.searchsorted(limits)).argmin()])
 
 
 def distances(arrays: Arrays, rows: np.ndarray) -> np.ndarray:

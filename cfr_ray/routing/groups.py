@@ -4,27 +4,39 @@ import warnings
 
 import numpy as np
 
-from cfr_ray.routing.moments import FEWEST_ROWS_A_SUM, Groups
+from cfr_ray.routing.moments import Groups
 
-_ROWS_A_CLUSTER, _MOST_CLUSTERS, _MOST_ANSWERS = 12, 64, 256
+MOST_ANSWERS = 1024
+_ROWS_A_CLUSTER, _MOST_CLUSTERS = 12, 64
 _FEWEST_ANSWERS, _COVERED = 4, 0.8
 
 
-def find_groups(rows: np.ndarray, labels: np.ndarray, fewest: int = FEWEST_ROWS_A_SUM) -> Groups:
-    """By answer where the answers are a set of topics, and otherwise by clustering."""
-    rows = rows.astype(np.float64)
-    members = _large(labels, fewest)
-    covered = sum(map(len, members)) >= _COVERED * len(rows)
-    enough = min(_FEWEST_ANSWERS, len(rows) // _ROWS_A_CLUSTER)
-    if not (covered and enough <= len(members) <= _MOST_ANSWERS):
-        members = _large(_clusters(rows), fewest) or [np.arange(len(rows))]
-    counts = np.array([*map(len, members)], np.float64)
-    return Groups(counts, np.stack([rows[each].mean(0) for each in members]))
+def find_members(
+    rows: np.ndarray, labels: np.ndarray, fewest: int, *, every_answer: bool = False
+) -> np.ndarray:
+    """Return each row's group, or -1. A group has at least `fewest` rows.
+
+    Groups are by answer where the answers are a set of topics, and otherwise by clustering.
+    With `every_answer`, a rarer answer is a group too.
+    """
+    groups = _large(labels, 1 if every_answer else fewest)
+    enough = min(_FEWEST_ANSWERS, max(1, len(rows) // _ROWS_A_CLUSTER))
+    if (groups >= 0).mean() >= _COVERED and enough <= groups.max() + 1 <= MOST_ANSWERS:
+        return groups
+    groups = _large(_clusters(rows.astype(np.float64)), fewest)
+    return groups if groups.max() >= 0 else np.zeros(len(rows), int)
 
 
-def _large(labels: np.ndarray, fewest: int) -> list[np.ndarray]:
+def groups_of(rows: np.ndarray, members: np.ndarray) -> Groups:
+    each = [rows[members == group].astype(np.float64) for group in range(members.max() + 1)]
+    return Groups(np.array([*map(len, each)], np.float64), np.stack([e.mean(0) for e in each]))
+
+
+def _large(labels: np.ndarray, fewest: int) -> np.ndarray:
+    """The labels numbered from 0, with -1 for those that too few rows have."""
     values, counts = np.unique(labels[labels >= 0], return_counts=True)
-    return [np.flatnonzero(labels == value) for value in values[counts >= fewest]]
+    large = values[counts >= fewest]
+    return np.where(np.isin(labels, large), large.searchsorted(labels), -1)
 
 
 def _clusters(rows: np.ndarray) -> np.ndarray:

@@ -19,6 +19,8 @@ class Judgement:
     familiarity: np.ndarray
     typical: np.ndarray
     """Whether the row is nearer than half of the domain's own validation rows."""
+    remoteness: np.ndarray
+    """How far the row lies from the domain: 0 at its typical distance, and 1 at its limit."""
     text_distances: np.ndarray
     other_question: np.ndarray
     """Whether the question beside the image differs from those that the domain was taught."""
@@ -36,6 +38,11 @@ class Judge:
     kind: RouterKind
     arrays: Arrays
     domains: int
+
+    @property
+    def by_name(self) -> np.ndarray:
+        """A mask of the domains that take a row only if they are named."""
+        return self.arrays.get("by_name", np.zeros(self.domains, bool))
 
     def conversations(
         self, features: Features, named: int | None = None
@@ -68,7 +75,7 @@ class Judge:
     def rows(self, features: Features, follows: np.ndarray | None = None) -> Judgement:
         arrays, scoring = self.arrays, self.kind.score(self.arrays, features, self.domains)
         follows = np.zeros(row_count(features), bool) if follows is None else follows
-        far, familiar, typical = {}, {}, {}
+        far, familiar, typical, remote = {}, {}, {}, {}
         for view in VIEWS:
             far[view] = in_view(distances, view, arrays, features, self.domains)
             costs = [scoring.view_costs[view]] if view in scoring.view_costs else []
@@ -76,6 +83,7 @@ class Judge:
                 familiarities, view, arrays, features, self.domains, far[view], *costs
             )
             typical[view] = far[view] <= self._by_domain(view, "typical")
+            remote[view] = self._remoteness(view, far[view])
         text_only = np.isnan(far["image"])
         other_question, relatedness = self._questions(features, far["text"], follows)
         beside_image = np.where(relatedness < 0, relatedness, familiar["image"])
@@ -83,17 +91,35 @@ class Judge:
         is_typical = np.where(
             text_only, typical["text"], typical["image"] & ~(familiar["text"] < 0)
         )
-        scores, by_system = scoring.scores, np.zeros(familiarity.shape, bool)
+        remoteness = np.nan_to_num(np.where(text_only, remote["text"], remote["image"]))
+        scores, by_system = self._without_by_name(scoring.scores), np.zeros(familiarity.shape, bool)
         if not self.kind.reads_prompt:
             beyond = [far[view] > self._by_domain(view, "reach") for view in VIEWS]
             allowed = ~np.where(text_only, *beyond)
             if "system" in features and "system.axes" in arrays:
                 by_system = selected(arrays["system.axes"], features["system"])
-                allowed = np.where(by_system.any(1, keepdims=True), by_system, allowed)
-            scores = _narrowed(scores, allowed)
+                chosen = by_system & ~self.by_name
+                allowed = np.where(chosen.any(1, keepdims=True), chosen, allowed)
+            scores = np.where(self.by_name, -np.inf, _narrowed(scores, allowed & ~self.by_name))
         tied = by_system | (follows[:, None] & (familiar["image"] >= 0))
         other_question &= ~text_only
-        return Judgement(scores, familiarity, is_typical, far["text"], other_question, tied)
+        return Judgement(
+            scores, familiarity, is_typical, remoteness, far["text"], other_question, tied
+        )
+
+    def _without_by_name(self, scores: np.ndarray) -> np.ndarray:
+        """Where the scores are chances, the other domains share those of the `by_name` ones."""
+        if not self.by_name.any():
+            return scores
+        if (scores >= 0).all() and np.allclose(scores.sum(1), 1):
+            scores = _narrowed(scores, np.broadcast_to(~self.by_name, scores.shape))
+        return np.where(self.by_name, -np.inf, scores)
+
+    def _remoteness(self, view: str, distances: np.ndarray) -> np.ndarray:
+        typical, limits = self._by_domain(view, "typical"), self._by_domain(view, "limits")
+        if f"{view}.reach" in self.arrays:  # Under `reject_rate=0`, there is no limit to go by.
+            limits = np.where(np.isinf(limits), UNRELATED, limits)
+        return np.asarray((distances - typical) / (limits - typical).clip(1e-3))
 
     def _questions(
         self, features: Features, text_distances: np.ndarray, follows: np.ndarray

@@ -20,7 +20,10 @@ def merged_moments(domains: Sequence[DomainMoments]) -> DomainMoments:
         groups = [each.groups for each in own if each.groups]
         quantiles = [each.quantiles for each in own if len(each.quantiles)] or [np.empty(0)]
         merged[view] = replace(
-            total, quantiles=np.max(quantiles, 0), groups=reduce(add, groups) if groups else None
+            total,
+            quantiles=np.max(quantiles, 0),
+            groups=reduce(add, groups) if groups else None,
+            strangers=np.concatenate([each.strangers for each in own]),
         )
     return merged
 

@@ -19,6 +19,12 @@ def stack(rows: Sequence[Mapping[str, np.ndarray]]) -> Features:
     return {view: np.stack([row.get(view, nan) for row in rows]) for view, nan in views.items()}
 
 
+def take(features: Features, rows: np.ndarray) -> Features:
+    """These rows, by position or mask, in the views that any of them has."""
+    taken = {view: each[rows] for view, each in features.items()}
+    return {view: each for view, each in taken.items() if present(each).any()}
+
+
 def present(features: np.ndarray) -> np.ndarray:
     """Which rows have this view."""
     has: np.ndarray = ~np.isnan(features[:, 0])
@@ -48,6 +54,8 @@ class Moments:
     """Of the distances at which unseen rows lie. See `familiarity`."""
     groups: Groups | None = None
     """Only an embedder's view has them."""
+    strangers: np.ndarray = field(default_factory=lambda: np.empty(0))
+    """The distances of the rows that were given as out of scope. They are in none of the sums."""
 
     @classmethod
     def of(cls, features: np.ndarray) -> "Moments":
@@ -110,6 +118,8 @@ def dump_moments(domain: DomainMoments) -> dict[str, bytes]:
         arrays[f"{view}.total"] = moments.total
         arrays[f"{view}.quantiles"] = moments.quantiles
         arrays[f"{view}.gram"] = moments.gram[_upper(len(moments.total))]  # It is symmetric.
+        if len(moments.strangers):
+            arrays[f"{view}.strangers"] = moments.strangers
         if moments.groups:
             arrays[f"{view}.group_counts"] = moments.groups.counts
             arrays[f"{view}.group_centres"] = moments.groups.centres
@@ -152,7 +162,8 @@ class PackedMoments(Mapping[str, Moments]):
         gram[upper] = gram.T[upper] = packed
         counts = self._arrays.get(f"{view}.group_counts")
         groups = None if counts is None else Groups(counts, self._arrays[f"{view}.group_centres"])
-        return Moments(int(count[0]), total, gram, quantiles, groups)
+        strangers = self._arrays.get(f"{view}.strangers", np.empty(0))
+        return Moments(int(count[0]), total, gram, quantiles, groups, strangers)
 
 
 def _upper(width: int) -> np.ndarray:

@@ -5,6 +5,7 @@ to the scores.
 """
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import safetensors.numpy
@@ -20,10 +21,21 @@ _SAME = 0.9995
 """The cosine of one row's features on two machines."""
 
 
-def new_pins(features: Features, rows: np.ndarray, router: Mapping[str, np.ndarray]) -> Features:
-    """They win over the pins that the router's arrays have for the same rows."""
+class Pin(NamedTuple):
+    domain: int
+    refused: bool
+
+
+def new_pins(
+    features: Features, rows: np.ndarray, refused: np.ndarray, router: Mapping[str, np.ndarray]
+) -> Features:
+    """Pins for the mask's rows. They win over those that the router has for the same rows.
+
+    A row in the mask `refused` is pinned to be turned away.
+    """
     order = np.full((rows.sum(), 1), router.get(f"{_PREFIX}order", np.zeros(1)).max() + 1)
-    return {view: features[view][rows] for view in _VIEWS if view in features} | {"order": order}
+    pins = {view: features[view][rows] for view in _VIEWS if view in features} | {"order": order}
+    return pins | ({"refused": refused[rows, None].astype(float)} if refused.any() else {})
 
 
 def joined(parts: Sequence[Features]) -> Features:
@@ -56,22 +68,34 @@ def pin_count(arrays: Mapping[str, np.ndarray]) -> int:
     return len(arrays.get(f"{_PREFIX}order", ()))
 
 
-def pinned(arrays: Mapping[str, np.ndarray], features: Features) -> dict[int, int]:
-    """For each of these rows that has a pin, its domain's position."""
+def pinned(
+    arrays: Mapping[str, np.ndarray], features: Features, allowed: np.ndarray
+) -> dict[int, Pin]:
+    """The newest pin of each of these rows that has one, in the domains of the mask `allowed`."""
     if not pin_count(arrays) or features.keys().isdisjoint(_VIEWS):
         return {}
-    same = np.ones((row_count(features), pin_count(arrays)), bool)
+    pins = {key.removeprefix(_PREFIX): a for key, a in arrays.items() if key.startswith(_PREFIX)}
+    domains = pins["domain"][:, 0].astype(int)
+    refused = pins.get("refused", np.zeros_like(pins["order"]))[:, 0] == 1
+    same = same_rows(features, pins) & allowed[domains]
+    newest = (same * pins["order"].T).argmax(1)
+    return {
+        row: Pin(int(domains[newest[row]]), bool(refused[newest[row]]))
+        for row in np.flatnonzero(same.any(1)).tolist()
+    }
+
+
+def same_rows(first: Features, second: Features) -> np.ndarray:
+    """[first's rows, second's rows]: whether the two are one row, as far as features tell."""
+    same = np.ones((row_count(first), row_count(second)), bool)
     for view in _VIEWS:
-        rows, pins = features.get(view), arrays.get(_PREFIX + view)
-        in_row = False if rows is None else present(rows)[:, None]
-        in_pin = False if pins is None else present(pins)
-        alike = (
-            False if rows is None or pins is None else unit_rows(rows) @ unit_rows(pins).T >= _SAME
-        )
-        same &= alike | ~np.logical_or(in_row, in_pin)
-    newest = (same * arrays[f"{_PREFIX}order"].T).argmax(1)
-    domains = arrays[f"{_PREFIX}domain"][:, 0]
-    return {row: int(domains[newest[row]]) for row in np.flatnonzero(same.any(1)).tolist()}
+        left, right = first.get(view), second.get(view)
+        in_left = False if left is None else present(left)[:, None]
+        in_right = False if right is None else present(right)
+        lacking = left is None or right is None
+        alike = False if lacking else unit_rows(first[view]) @ unit_rows(second[view]).T >= _SAME
+        same &= alike | ~np.logical_or(in_left, in_right)
+    return same
 
 
 def unit_rows(rows: np.ndarray) -> np.ndarray:

@@ -21,7 +21,7 @@ from cfr_ray.routing.judgement import Judge, Judgement
 from cfr_ray.routing.kind import VIEWS, Arrays, Domains, RouterKind, in_view, row_count, stacked
 from cfr_ray.routing.linalg import algebra_for
 from cfr_ray.routing.moments import Features, Moments, PackedMoments, present
-from cfr_ray.routing.pins import load_pins, pinned, solve_pins
+from cfr_ray.routing.pins import Pin, load_pins, pinned, solve_pins
 
 if TYPE_CHECKING:
     from cfr_ray.config.settings import RouterSettings, Settings
@@ -42,7 +42,8 @@ def require_view(settings: RouterSettings, domain: str, views: Collection[str]) 
     if (view := kind_of(settings).required_view()) and view not in views:
         raise SettingsError(
             f"router.view: {domain} has no {view} view, which router.kind={settings.kind} reads. "
-            f"It has: {', '.join(sorted(views))}."
+            f"It has: {', '.join(sorted(views))}. Set router.view to one of those, or learn the "
+            "domain under this router, with --replace if it is known."
         )
 
 
@@ -60,6 +61,10 @@ class Route:
     """Whether the question beside its image differs from those that the domain was taught."""
     lacks_image: bool = False
     """Whether it is meant for the domain, and has no image."""
+    remoteness: float = 0.0
+    """How far it lies from the domain: 0 at the typical distance, and 1 at the limit."""
+    refused: bool = False
+    """Whether it gets the refusal, even where the plain backbone answers what is unfamiliar."""
 
     @property
     def certainty(self) -> float:
@@ -92,13 +97,14 @@ class Router:
         domains: Mapping[str, MomentsReader],
         settings: RouterSettings,
         *,
-        reject_rates: Mapping[str, float] = {},
+        own: Mapping[str, RouterSettings] = {},
         gpu: bool = False,
         order: Sequence[str] | None = None,
         memo: dict[Any, Any] | None = None,
     ) -> Router:
         """Sum in name order on one thread, so that the bits never depend on the learning order.
 
+        `own` has the settings of the domains that have their own.
         `order` sums only those domains, and in that order, to measure whether it would matter.
         With `gpu`, the sums stay on the CPU, and torch decomposes them on the current CUDA device.
         """
@@ -112,7 +118,7 @@ class Router:
             moments = domains[name]()
             if name not in familiar:
                 require_view(settings, name, moments.keys())
-                rate = reject_rates.get(name, settings.reject_rate)
+                rate = own.get(name, settings).reject_rate
                 views = moments.keys() & VIEWS
                 familiar[name] = {v: solve_familiarity(moments[v], rate, algebra) for v in views}
                 if (instruction := instruction_of(moments)) is not None:
@@ -127,6 +133,8 @@ class Router:
                 read(name)
         arrays |= _stacked([familiar[name] for name in names])
         arrays |= solve_pins([pins[name] for name in names])
+        if any(by_name := [own.get(name, settings).by_name for name in names]):
+            arrays["by_name"] = np.array(by_name)
         if instructions:
             none = np.zeros_like(next(iter(instructions.values())))
             arrays["system.axes"] = np.stack([instructions.get(name, none) for name in names])
@@ -134,20 +142,26 @@ class Router:
 
     def route(self, features: Features, named: str | None = None) -> list[Route]:
         """Choose each row's expert, or none for an unfamiliar row. `named` takes every row."""
-        if not self.names:
+        if not self.names or (named is None and len(self.by_name) == len(self.names)):
             return [
                 Route({named: 1.0} if named else {}, {}, 0.0) for _ in range(row_count(features))
             ]
         forced = None if named is None else self.names.index(named)
         judged, leans = self._judge.conversations(features, forced)
         has_image = present(features["image"]) if "image" in features else np.zeros_like(leans)
-        pins, routes = pinned(self.arrays, features), []
+        allowed = ~self._judge.by_name if forced is None else np.array(self.names) == named
+        pins, routes = pinned(self.arrays, features, allowed), []
         for row, follows in enumerate(leans.tolist()):
-            if row in pins and forced in (None, pins[row]):
+            if row in pins:
                 routes.append(self._pinned(judged, row, pins[row]))
             else:
                 routes.append(self._choose(judged, row, forced, follows, bool(has_image[row])))
         return routes
+
+    @cached_property
+    def by_name(self) -> frozenset[str]:
+        """The domains that take a row only if they are named."""
+        return frozenset(self.names[at] for at in np.flatnonzero(self.arrays.get("by_name", [])))
 
     def similarity(self, domain: str, texts: np.ndarray) -> np.ndarray:
         """The cosine of each of these embedded texts to the nearest of the domain's centres."""
@@ -161,7 +175,8 @@ class Router:
     def overlaps(self, features: Features) -> dict[str, float]:
         """For each domain, the share of these rows that could be typical rows of its own."""
         typical = self._judge.conversations(features)[0].typical
-        return dict(zip(self.names, typical.mean(0).tolist(), strict=True))
+        shares = zip(self.names, typical.mean(0).tolist(), strict=True)
+        return {name: share for name, share in shares if name not in self.by_name}
 
     def selected_by_system(self, features: Features) -> set[str]:
         """The domains whose system prompt most of these rows have."""
@@ -208,10 +223,12 @@ class Router:
         }
         return Judge(kind_of(self.settings), arrays, len(self.names))
 
-    def _pinned(self, judged: Judgement, row: int, at: int) -> Route:
-        name, familiarity = self.names[at], max(0.0, float(judged.familiarity[row, at]))
-        scores = {each: float(each == name) for each in self.names}
-        return Route({name: 1.0}, scores, familiarity, candidate=name)
+    def _pinned(self, judged: Judgement, row: int, pin: Pin) -> Route:
+        at, familiarity = pin.domain, float(judged.familiarity[row, pin.domain])
+        name, scores = self.names[at], self._shown(np.eye(1, len(self.names), at)[0], at)
+        if pin.refused:
+            return Route({}, scores, familiarity, candidate=name, refused=True)
+        return Route({name: 1.0}, scores, max(0.0, familiarity), candidate=name)
 
     def _choose(
         self, judged: Judgement, row: int, named: int | None, leans: bool, has_image: bool
@@ -225,18 +242,27 @@ class Router:
         is_meant = bool(shares)
         if not (shares or has_image):  # It may be about a domain's images, in other words.
             text_distances = np.nan_to_num(judged.text_distances[row], nan=np.inf)
+            text_distances[self._judge.by_name] = np.inf
             nearest = int(text_distances.argmin())
             if self.has_images(self.names[nearest]) and text_distances[nearest] < _ABOUT_ITS_IMAGES:
                 at, is_meant = nearest, True
         return Route(
             shares,
-            dict(zip(self.names, scores.tolist(), strict=True)),
+            self._shown(scores, at),
             familiarity,
             leans,
             self.names[at],
             other_question=bool(judged.other_question[row, at]),
             lacks_image=is_meant and not has_image,
+            remoteness=float(judged.remoteness[row, at]),
         )
+
+    def _shown(self, scores: np.ndarray, candidate: int) -> dict[str, float]:
+        """A `by_name` domain competes with no other."""
+        if self.names[candidate] in self.by_name:
+            return {self.names[candidate]: 1.0}
+        pairs = zip(self.names, scores.tolist(), strict=True)
+        return {name: score for name, score in pairs if name not in self.by_name}
 
     def _blend(self, scores: np.ndarray) -> dict[str, float]:
         """The expert with the top score, and the next if it is within `router.blend`."""
@@ -252,7 +278,7 @@ class Router:
 def solve_stored(domains: Mapping[str, Weights], settings: Settings, gpu: bool = False) -> Router:
     """Solve a router from each domain's stored moments, reading one domain at a time."""
     readers = {name: partial(_unpacked, moments) for name, moments in domains.items()}
-    return Router.solve(readers, settings.router, reject_rates=settings.reject_rates, gpu=gpu)
+    return Router.solve(readers, settings.router, own=settings.own_routers, gpu=gpu)
 
 
 def _unpacked(moments: Weights) -> PackedMoments:

@@ -5,6 +5,8 @@ import time
 from dataclasses import dataclass, replace
 
 from cfr_ray.inference.request import Request
+from cfr_ray.inference.runner import Generation
+from cfr_ray.results import Answer
 from cfr_ray.serving.protocol import Update
 
 
@@ -16,6 +18,7 @@ class Choice:
     began: float
     owes_features: bool = False
     """Whether the log waits for the request's features."""
+    classifies: bool = False
     first_token: float | None = None
     is_sent: bool = False
     _characters: int = 0
@@ -34,11 +37,12 @@ class Choice:
         return replace(update, features=views)
 
     def _update(self) -> Update | None:
-        request, made = self.request, self.request.generation
-        if self.is_sent or self.first_token is None or request.error:
+        request = self.request
+        if self.is_sent or self.first_token is None or request.error or request.may_change:
             return None
         self.is_sent = request.done  # Read before the text, which is final once this is true.
-        cfr = request.answer().model_dump(exclude={"answer", "finish_reason"})
+        answer = request.answer()
+        cfr, made = answer.model_dump(exclude={"answer", "finish_reason"}), request.generation
         if made is None:
             return Update(self.index, cfr, finish_reason="stop")
         text, logprobs = made.text[self._characters :], tuple(made.logprobs[self._logprobs :])
@@ -58,7 +62,15 @@ class Choice:
             made.row.length * self.counts_prompt,
             made.cached_tokens * self.counts_prompt,
             made.tokens,
-            made.outputs.get("probabilities"),
+            self._probabilities(answer, made) if self.classifies else None,
             self.first_token - self.began,
             request.routing_seconds,
         )
+
+    def _probabilities(self, answer: Answer, made: Generation) -> dict[str, float | None]:
+        """A row that is turned away has no labels. A LoRA knows only the one that it gave."""
+        if answer.expert is None:
+            return {}
+        if of_method := made.outputs.get("probabilities"):
+            return dict(sorted(of_method.items(), key=lambda item: -item[1]))
+        return dict(self.request.labels) or {made.text.strip(): answer.confidence}

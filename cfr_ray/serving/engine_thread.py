@@ -15,11 +15,22 @@ class EngineThread:
         """`load` runs on the thread too, as no other may start OpenMP's threads."""
         self.batch_sizes: Counter[int] = Counter()
         self._listeners: dict[Request, Callable[[], None]] = {}
+        self._backbone: Future[None] | None = None
+        self._asking = threading.Lock()
         self._work, loaded = threading.Event(), Future[Engine]()
         self.thread = threading.Thread(target=self._run, args=(load, loaded), daemon=True)
         self.thread.start()
         self.engine = loaded.result()
         self.prepare = self.engine.prepare
+
+    def load_backbone(self) -> Future[None]:
+        """Have the thread load the backbone, unless it has done so. Any thread may call this."""
+        with self._asking:
+            if self._backbone is None or (self._backbone.done() and self._backbone.exception()):
+                self._backbone = Future()
+                self._backbone.set_running_or_notify_cancel()  # So that no caller can cancel it.
+                self._work.set()
+            return self._backbone
 
     async def finish(self, request: Request, moved: Callable[[], None] = lambda: None) -> None:
         """`moved` is called on the engine's thread, whenever the answer has grown."""
@@ -51,6 +62,12 @@ class EngineThread:
             return
         while True:
             self._work.clear()
+            if (backbone := self._backbone) and not backbone.done():
+                try:
+                    engine.runner.keep([])
+                    backbone.set_result(None)
+                except Exception as error:
+                    backbone.set_exception(error)
             if not engine.busy:
                 self._work.wait()
             self._step(engine)

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+from cfr_ray.config.requested import RequestedSettings
+from cfr_ray.config.values import flatten
 from cfr_ray.data.weights import Files, Weights
 from cfr_ray.errors import CfrError, EndedError
 from cfr_ray.inference.expert_set import ExpertSet
@@ -61,6 +63,13 @@ class Follower:
             None if asked == fallback.manifest.defaults.generate.max_tokens else asked
         )
         """The server's own `--set generate.max_tokens`, which holds for every release."""
+        stored = dict(flatten(fallback.manifest.defaults.model_dump()))
+        self._limits = {
+            key: value
+            for key, value in flatten(self.settings.model_dump())
+            if key.endswith("router.min_confidence") and value != stored.get(key)
+        }
+        """Likewise for its `router.min_confidence`."""
         self.problems: list[str] = []
         """Why the alias is not being followed. They are public, so they hold no address or name."""
         self.canary: ExpertSet | None = None
@@ -139,6 +148,8 @@ class Follower:
         new = release.manifest.settings
         if new.models != self.settings.models:
             raise CfrError("It has another backbone or embedder. Restart the server.")
+        if self._limits:
+            release = release.with_settings(RequestedSettings({}, self._limits))
         expert_set = release.expert_set()
         experts = {name: self._local(expert) for name, expert in expert_set.experts.items()}
         max_tokens = self._max_tokens or expert_set.max_tokens

@@ -84,10 +84,7 @@ def _contents(log: RequestLog, home: Home, limits: dict[str, "Limits"]) -> Respo
         **{name: sorted(cases, key=_is_labelled) for name, cases in found.groups.items()},
         "corrections": [case for cases in found.corrections.values() for case in cases],
     }
-    answers = {
-        name: own.head.answers if own.head else own.choices
-        for name, own in found.experts.readout.items()
-    }
+    answers = {name: own.labels for name, own in found.experts.readout.items()}
     more = {
         "lists": {name: [*map(_item, cases[:MOST_LISTED])] for name, cases in lists.items()},
         "answers": answers,

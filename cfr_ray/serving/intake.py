@@ -9,8 +9,10 @@ from dataclasses import replace
 from queue import Empty, SimpleQueue
 from typing import TypeVar
 
+from cfr_ray.config.settings import BackboneSettings
 from cfr_ray.data.images import Picture
 from cfr_ray.data.sample import Sample
+from cfr_ray.errors import DataError
 from cfr_ray.inference.isolation import isolating
 from cfr_ray.inference.request import Request
 from cfr_ray.inference.routing import Routing
@@ -18,6 +20,7 @@ from cfr_ray.methods.base import Method
 
 Result = TypeVar("Result")
 _TEXTS_A_PASS, _IMAGES_A_PASS = 32, 4
+_CHARACTERS_A_TOKEN = 8
 _LEAST_THREADS = 4
 """For decoding and preparing, so that a few slow requests leave room for others."""
 
@@ -25,8 +28,13 @@ _LEAST_THREADS = 4
 class Intake:
     """Images and texts have threads of their own, so a text never waits for someone's image."""
 
-    def __init__(self, method: Method, routing: Routing, cores: int) -> None:
+    def __init__(
+        self, method: Callable[[], Method], routing: Routing, cores: int, backbone: BackboneSettings
+    ) -> None:
         self._method, self._routing = method, routing
+        self._most_characters = _CHARACTERS_A_TOKEN * backbone.max_tokens
+        self.checks_all = False
+        """Whether every request is held to the backbone's limits, which needs its tokeniser."""
         self._decoding, self._preparing = (
             ThreadPoolExecutor(max(_LEAST_THREADS, cores), initializer=_use_one_core)
             for _ in range(2)
@@ -47,6 +55,11 @@ class Intake:
         request.row = replace(sample, images=tuple(map(decoded.__getitem__, sample.images)))
         (self._images if decoded else self._texts).put((request, taken := Future[None]()))
         await asyncio.wrap_future(taken)
+
+    async def check_for_backbone(self, request: Request) -> None:
+        """For a request that goes to the backbone after all."""
+        if isinstance(request.row, Sample) and not self.checks_all:
+            await self.aside(self._inspect_for_backbone, request.row)
 
     async def aside(self, action: Callable[..., Result], *arguments: object) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._preparing, action, *arguments)
@@ -71,7 +84,17 @@ class Intake:
     def _inspect(self, requests: Sequence[Request]) -> None:
         for request in requests:
             assert isinstance(request.row, Sample)
-            self._method.inspect(request.row, answers=False)
+            characters = sum(len(turn.text) for turn in request.row.turns)
+            if self.checks_all or self._routing.needs_backbone(request):
+                self._inspect_for_backbone(request.row)
+            elif characters > self._most_characters:
+                raise DataError(
+                    f"too long: it has {characters:,} characters, and the limit is "
+                    f"{self._most_characters:,} ({_CHARACTERS_A_TOKEN} × backbone.max_tokens)"
+                )
+
+    def _inspect_for_backbone(self, sample: Sample) -> None:
+        self._method().inspect(sample, answers=False)
 
     def _route(self, requests: Sequence[Request]) -> None:
         self._routing.route([r for r in requests if not self._routing.needs_backbone(r)])

@@ -47,6 +47,7 @@ class Question:
     """The caller's own name for whoever asks. It decides between a champion and its canary."""
     force: bool = False
     """Let the expert answer, even if the question is unfamiliar or lacks its image."""
+    min_confidence: float | None = None
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ class Update:
     """Like `cached_tokens`, given only for a sample's first answer."""
     cached_tokens: int = 0
     completion_tokens: int = 0
-    probabilities: dict[str, float] | None = None
+    probabilities: dict[str, float | None] | None = None
+    """For `/v1/classify`: by label, the best first."""
     first_token_seconds: float = 0.0
     routing_seconds: float = 0.0
     features: dict[str, np.ndarray] = field(default_factory=dict)

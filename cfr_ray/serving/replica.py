@@ -9,13 +9,14 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import cache
 
 from threadpoolctl import threadpool_limits
 
 from cfr_ray.data.sample import Sample
 from cfr_ray.errors import InputError, NotFoundError
 from cfr_ray.inference.engine import Engine
-from cfr_ray.inference.expert_set import ExpertSet
+from cfr_ray.inference.expert_set import BASE, ExpertSet
 from cfr_ray.inference.request import Request
 from cfr_ray.methods.base import load_method
 from cfr_ray.registry.home import Home
@@ -44,12 +45,12 @@ class Replica:
             from cfr_ray.serving.upstream.forwarder import Forwarder
 
             self._upstream = Forwarder(home, agent, self._settings)
-        adopt = self._upstream.adopt if self._upstream else None
-        self._follower = Follower(open_reader(home, agent), reference, first, adopt)
-        self._poll_upstream()
-        self._method = load_method(self._settings)
+        self._method = cache(lambda: load_method(self._settings))
         self._engine = EngineThread(lambda: self._load(workers))
-        self._intake = Intake(self._method, self._engine.engine.routing, workers.threads())
+        routing = self._engine.engine.routing
+        self._intake = Intake(self._method, routing, workers.threads(), self._settings.backbone)
+        self._follower = Follower(open_reader(home, agent), reference, first, self._adopt)
+        self._poll_upstream()
         self._deadlines: set[asyncio.Timeout] = set()
         """One for each open request. They are set when the server stops."""
         self._stopped = threading.Event()
@@ -155,14 +156,14 @@ class Replica:
         moved: Callable[[], None],
     ) -> None:
         began, logs = time.perf_counter(), self._settings.serve.log is not None
-        if question.classify and not self._settings.spec.classifies:
-            raise InputError("This agent generates text. Use /v1/chat/completions")
         expert_set.require(question.expert)
         for sample in question.samples:
             routed = await self._route(sample, question, expert_set)
             for number in range(question.n):
                 request = await self._request(routed, question, number)
-                choices.append(Choice(len(choices), request, number == 0, began, logs))
+                choices.append(
+                    Choice(len(choices), request, number == 0, began, logs, question.classify)
+                )
         # One request's answers take half of a batch at most.
         room = asyncio.Semaphore(max(1, self._settings.generate.batch_size // 2))
         async with asyncio.TaskGroup() as group:
@@ -171,12 +172,20 @@ class Replica:
 
     async def _route(self, sample: Sample, question: Question, expert_set: ExpertSet) -> Request:
         request = Request(
-            sample, expert_set, question.expert, route_only=True, force=question.force
+            sample,
+            expert_set,
+            question.expert,
+            route_only=True,
+            force=question.force,
+            min_confidence=question.min_confidence,
         )
         request.warnings += question.warnings
         await self._intake.take(request)
         if request.route is None:
+            await asyncio.wrap_future(self._engine.load_backbone())
             await self._engine.finish(request)
+        if question.classify and not expert_set.classifies:
+            _only_labels(request)
         return request
 
     async def _request(self, routed: Request, question: Question, number: int) -> Request:
@@ -205,6 +214,9 @@ class Replica:
             tell()
             return
         generator = self._upstream or self._engine
+        await self._intake.check_for_backbone(choice.request)
+        if not self._upstream:
+            await asyncio.wrap_future(self._engine.load_backbone())
         async with room:
             await self._intake.aside(generator.prepare, choice.request)
             await generator.finish(choice.request, tell)
@@ -216,10 +228,16 @@ class Replica:
         threadpool_limits(1, "blas")  # NumPy's threads would spin beside torch's.
         embedders = Embedders(self._settings.router, device)
         embedders.load()
-        engine = Engine(lambda: self._method.runner(device), self._settings.generate, embedders)
-        if not self._upstream:
-            engine.runner.keep([])  # This loads the backbone.
-        return engine
+        return Engine(lambda: self._method().runner(device), self._settings.generate, embedders)
+
+    def _adopt(self, release: Release, expert_set: ExpertSet) -> ExpertSet:
+        """A release of heads alone is served with no backbone. Any other waits for it."""
+        self._intake.checks_all |= release.manifest.uses_backbone
+        if self._upstream:
+            return self._upstream.adopt(release, expert_set)
+        if release.manifest.uses_backbone:
+            self._engine.load_backbone().result()
+        return expert_set
 
     def _follow(self) -> None:
         while not self._stopped.wait(self._settings.serve.poll_seconds):
@@ -230,6 +248,17 @@ class Replica:
         if self._upstream:
             served = (self._follower.expert_set, self._follower.canary)
             self._upstream.poll([each.release for each in served if each])
+
+
+def _only_labels(request: Request) -> None:
+    """For `/v1/classify`: refuse an expert that writes freely, and leave the backbone out."""
+    route = request.route
+    assert route is not None
+    if request.expert == BASE or (
+        route.expert and not request.expert_set.gives_labels(route.expert)
+    ):
+        raise InputError(f"{route.expert or BASE} generates text. Use /v1/chat/completions")
+    request.route = replace(route, refused=route.expert is None)
 
 
 def _updates(choices: list[Choice]) -> list[Update]:

@@ -32,7 +32,7 @@ def assess(
         for test, stored in zip(tests[domain.name], domain.tests, strict=True):
             if stored.checksum in encoded:
                 test.rows = partial(encoded.get, stored.checksum)
-            routes[test] = expert_set.route(test.record.features)
+            routes[test] = expert_set.route_as_for(domain.name, test.record.features)
             test.want(expert_set, routes[test])
             # Its own expert answers each row too, so that a better router needs no test file.
             test.want(expert_set, [replace(r, shares={domain.name: 1.0}) for r in routes[test]])

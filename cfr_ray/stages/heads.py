@@ -8,64 +8,67 @@ from functools import reduce
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from cfr_ray.data.location import Location
+from cfr_ray.data.labels import OUT_OF_SCOPE
 from cfr_ray.data.rows import Rows
 from cfr_ray.data.sample import Sample
 from cfr_ray.data.weights import Files, Weights
 from cfr_ray.evaluation.scorers import Scorer, row_kind
-from cfr_ray.heads.calibration import Calibration
-from cfr_ray.heads.head import HeadMoments
+from cfr_ray.heads.cross_validation import cross_validate
+from cfr_ray.heads.head import HeadKind
+from cfr_ray.heads.moments import HeadMoments
 from cfr_ray.heads.readout import Readout
+from cfr_ray.heads.training_labels import TrainingLabels
+from cfr_ray.routing.moments import take
 from cfr_ray.runtime.executor import Executor, Pending
-from cfr_ray.stages.encoded_split import EncodedSplit, read_features
-from cfr_ray.stages.reduce import SHARDS_PER_PARTIAL, chunks, sum_to_a_few
-
-_FOLDS = 5
+from cfr_ray.stages.encoded_split import EncodedSplit, SomeRows
+from cfr_ray.stages.reduce import SHARDS_PER_PARTIAL, sum_to_a_few
 
 
 @dataclass(frozen=True)
 class SolvedHead:
     readout: Readout
     moments: Files
+    rows: np.ndarray
+    """The positions of the in-scope rows on which it was cross-validated."""
     marks: np.ndarray
-    """How each of some rows scored under a head that had not seen it."""
+    """How each of those scored under a head that had not seen it."""
+    single_rows: tuple[str, ...]
+    """The labels that have only one row."""
 
 
 @dataclass(frozen=True)
 class _Labelled:
-    files: Sequence[Location]
-    answers: Sequence[str]
-    labels: np.ndarray
+    rows: SomeRows
+    answers: Sequence[str | None]
+    kind: HeadKind
 
 
 def solve_head(
     executor: Executor,
     split: EncodedSplit,
     rows: Rows,
-    answers: Sequence[str],
-    labels: np.ndarray,
+    labels: TrainingLabels,
+    kind: HeadKind,
     scorer: Scorer,
     earlier: Weights | None,
 ) -> Pending[SolvedHead]:
-    """`labels` are each row's position in `answers`, or -1. `earlier` are moments to add to."""
-    files, shards = (
-        chunks(each, SHARDS_PER_PARTIAL) for each in (split.feature_files(), split.shards)
-    )
-    partials = [
-        executor.submit(_partial, _Labelled(own, answers, labels[np.concatenate(positions)]))
-        for own, positions in zip(files, shards, strict=True)
-    ]
-    sampled, positions = split.sample()
-    sample, some = _Labelled(sampled, answers, labels[positions]), rows.take(positions)
-    level = sum_to_a_few(executor, partials, _sum)
+    """`earlier` are a head's moments to add to."""
+
+    def labelled(some: SomeRows) -> _Labelled:
+        return _Labelled(some, labels.of_rows(some.positions), kind)
+
+    parts = split.parts(labels.labels >= 0, SHARDS_PER_PARTIAL)
+    level = sum_to_a_few(executor, [executor.submit(_partial, labelled(p)) for p in parts], _sum)
+    sample = labelled(split.sample(labels.labels))
+    some = rows.take(sample.rows.positions)
     return executor.submit_central(
         _solve, earlier, sample, some.subjects, some.samples, scorer, *level
     )
 
 
-def _partial(rows: _Labelled) -> HeadMoments:
+def _partial(part: _Labelled) -> HeadMoments:
     with threadpool_limits(1):
-        return HeadMoments.of(read_features(rows.files), rows.answers, rows.labels)
+        return HeadMoments.of(part.kind, part.rows.features(), [*filter(None, part.answers)])
 
 
 def _sum(*parts: HeadMoments) -> HeadMoments:
@@ -80,22 +83,20 @@ def _solve(
     scorer: Scorer,
     *parts: HeadMoments,
 ) -> SolvedHead:
-    """Cross-validation needs only the moments, less those of a fold."""
     old = HeadMoments.load(earlier.read()) if earlier else None
-    moments, features = _sum(*filter(None, [old]), *parts), read_features(sample.files)
+    moments = _sum(*filter(None, [old]), *parts)
+    answered = np.flatnonzero([answer is not None for answer in sample.answers])
+    features, answers = take(sample.rows.features(), answered), [*filter(None, sample.answers)]
     references = [(each.answers, row_kind(each)) for each in samples]
-    folds = np.unique(subjects, return_inverse=True)[1] % _FOLDS
-    marks, leads = [], []
     with threadpool_limits(1):
-        for fold in range(folds.max() + 1 if folds.any() else 0):
-            held = np.flatnonzero(folds == fold)
-            own = {view: rows[held] for view, rows in features.items()}
-            head = (moments - HeadMoments.of(own, sample.answers, sample.labels[held])).solve()
-            chosen, lead = head.predict(own)
-            marks += [
-                scorer(head.answers[c], *references[r]) for c, r in zip(chosen, held, strict=True)
-            ]
-            leads += lead.tolist()
-        calibration = Calibration.fit(np.array(leads), np.array(marks))
-        head = moments.solve()
-    return SolvedHead(Readout(head, calibration=calibration), moments.dump(), np.array(marks))
+        folds = cross_validate(moments, features, answers, subjects[answered])
+        tried = answered[list(folds.predictions)]
+        pairs = zip(folds.predictions.values(), tried, strict=True)
+        marks = np.array([scorer(each.answer, *references[row]) for each, row in pairs])
+        # With several labels, an answer is right only if it has all of them and no other.
+        calibration = folds.calibration(np.floor(marks) if sample.kind.several else marks)
+        readout = Readout(moments.solve(), (), calibration, folds.label_calibration())
+    in_scope = np.array([answers[row] != OUT_OF_SCOPE for row in folds.predictions], bool)
+    single = (moments.answers[at] for at in np.flatnonzero(moments.counts == 1))
+    positions = sample.rows.positions[tried[in_scope]]
+    return SolvedHead(readout, moments.dump(), positions, marks[in_scope], tuple(single))

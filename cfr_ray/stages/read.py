@@ -23,9 +23,9 @@ from cfr_ray.runtime.adaptive import is_cluster_named
 from cfr_ray.runtime.executor import Context
 
 
-def reader(context: Context, settings: Settings) -> Reader:
-    """For a `Checker`."""
-    inspect = _Inspector(settings)
+def reader(context: Context, settings: Settings, *, limits: bool = True) -> Reader:
+    """For a `Checker`. Without `limits`, those of the backbone are not applied."""
+    inspect = _Inspector(settings, limits)
 
     def read(scans: Sequence[Scan]) -> Iterator[CheckedChunk]:
         folder = context.scratch / "checked"
@@ -37,10 +37,13 @@ def reader(context: Context, settings: Settings) -> Reader:
 
 
 @contextmanager
-def checking(context: Context, settings: Settings, name: str) -> Iterator[Checker]:
+def checking(
+    context: Context, settings: Settings, name: str, *, limits: bool = True
+) -> Iterator[Checker]:
     """Yield a checker for a domain's rows, with a progress bar. Then say which keys were read."""
     with context.progress.stage(f"{name}: checking") as advance:
-        yield (checker := Checker(settings.reading, reader(context, settings), advance))
+        read = reader(context, settings, limits=limits)
+        yield (checker := Checker(settings.reading, read, advance))
     if checker.usage.used:
         context.progress.note(f"{name}: read {checker.usage.summary}")
 
@@ -69,9 +72,11 @@ class _Inspector:
     """The method's `inspect`. Its tokeniser is loaded when the first row needs it."""
 
     settings: Settings
+    limits: bool
 
     def __call__(self, sample: Sample, *, answers: bool) -> None:
-        self._method.inspect(sample, answers=answers)
+        if self.limits or self.settings.router.needs_backbone(images=bool(sample.images)):
+            self._method.inspect(sample, answers=answers)
 
     @cached_property
     def _method(self) -> Method:

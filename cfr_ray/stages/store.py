@@ -17,6 +17,8 @@ class NewExpert:
     readout: Readout
     moments: Files
     held_out: HeldOut | None = None
+    head_moments: Files | None = None
+    """With the ledger of their rows."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ def store_domain(
         weights=artifacts.write(expert.weights) if expert.weights else None,
         readout=artifacts.write(expert.readout.dump()) if expert.readout else None,
         moments=artifacts.write(expert.moments),
+        head_moments=artifacts.write(expert.head_moments) if expert.head_moments else None,
         by_head=classifies or expert.readout.head is not None,
         held_out=expert.held_out,
         **vars(history),

@@ -18,12 +18,18 @@ def unfixed(
 ) -> list[tuple[RowName, Outcome]]:
     """Ask some corrections as a user would, and return those that get another answer."""
     expert_set, settings = draft.expert_set(), draft.manifest.settings
-    routes = expert_set.route(given.record.features)
+    routes = expert_set.route_as_for(name, given.record.features)
     given.want(expert_set, routes)
     answer_lacking(context, settings, expert_set, [given])
     scorer = Scorer.of(settings.data)
     found = zip(given.record.names, outcomes(given.record, expert_set, routes), strict=True)
-    return [(row, each) for row, each in found if each.expert != name or each.mark(scorer) < 1]
+    return [
+        (row, each)
+        for row, each in found
+        if each.expert not in (name, None)
+        or each.mark(scorer) < 1
+        or not (each.expert or each.is_out_of_scope)
+    ]
 
 
 def tally(

@@ -1,5 +1,7 @@
 """Trying a new expert on its validation rows."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from cfr_ray.config.settings import Settings
@@ -22,8 +24,12 @@ def validate(
     expert: Weights,
     rows: Rows,
     encoded: EncodedRows,
+    shown: Callable[[str], str] = str,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return each row's score, and the log-odds that the expert gave its own answer."""
+    """Return each row's score, and the log-odds that the expert gave its own answer.
+
+    `shown` turns what the expert generates into what a user gets.
+    """
     alone = ExpertSet(
         0,
         Router((), settings.router, {}),
@@ -36,5 +42,5 @@ def validate(
     test.want(alone, [Route({name: 1.0}, {}, 0.0)] * len(rows))
     answer_lacking(context, settings, alone, [test], f"{name}: validating")
     answers = [answer for row in record.answers for answer in row.values()]
-    marks = map(scorer, (each.text for each in answers), record.references, record.kinds)
+    marks = map(scorer, (shown(each.text) for each in answers), record.references, record.kinds)
     return np.array([*marks]), np.array([log_odds(each.log_chance or 0) for each in answers])

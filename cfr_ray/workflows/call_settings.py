@@ -10,9 +10,10 @@ from typing import Any
 
 from cfr_ray.config.requested import RequestedSettings, with_unfixed
 from cfr_ray.config.settings import Settings
+from cfr_ray.config.values import with_values
 from cfr_ray.errors import InputError, SettingsError
 from cfr_ray.models.hub import ModelSource, pin, pin_embedder
-from cfr_ray.registry.manifest import Release
+from cfr_ray.registry.manifest import Domain, Release
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class CallSettings:
     """The values of this call, which lie on top of those."""
     uses_domain_defaults: bool = True
     """Whether a stored `domains.NAME.*` applies. `upgrade` has each training's own settings."""
+    chooses_embedder: bool = False
+    """Whether the rows' language may still decide the text embedder."""
 
     @classmethod
     def of(
@@ -41,7 +44,14 @@ class CallSettings:
             first = _pinned(requested.for_new_agent(has_gpu))
         requested.resolve(_with_folders_pinned(first), new=start is None)
         values = (requested.config if start else {}) | requested.overrides
-        return cls(start, requested, first, requested.lasting, values)
+        is_open = not start and "router.text_embedder" not in requested.config | values
+        return cls(start, requested, first, requested.lasting, values, chooses_embedder=is_open)
+
+    def with_text_embedder(self, model: str) -> "CallSettings":
+        """For a new agent. This downloads the model."""
+        changes = {"text_embedder": model, "text_embedder_revision": None}
+        router = pin_embedder(self.first.router.model_copy(update=changes), "text_embedder")
+        return replace(self, first=self.first.model_copy(update={"router": router}))
 
     @cached_property
     def common(self) -> Settings:
@@ -65,6 +75,29 @@ class CallSettings:
         if any(each.train.deepspeed for each in own.values()) and not find_spec("deepspeed"):
             raise SettingsError("train.deepspeed: DeepSpeed is not installed here.")
         return own
+
+
+def with_known_reading(
+    settings: Settings,
+    known: Domain | None,
+    requested: RequestedSettings,
+    name: str,
+    *,
+    lists: bool,
+) -> Settings:
+    """More rows of a domain are read as its others were, unless the call says otherwise.
+
+    That covers its out-of-scope answer and, with `lists`, that a row has several labels.
+    """
+    if known is None:
+        return settings
+    values, past = (
+        {"data.none": settings.data.none or known.none},
+        known.trainings[-1].settings.data,
+    )
+    if lists and past.lists == "labels":
+        values |= {"data.lists": past.lists, "data.scorer": past.scorer}
+    return with_values(settings, {k: v for k, v in values.items() if not requested.sets(k, name)})
 
 
 def _pinned(defaults: Settings) -> Settings:

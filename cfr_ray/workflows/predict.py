@@ -3,7 +3,7 @@
 import json
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -15,6 +15,7 @@ import numpy as np
 from cfr_ray.config.requested import RequestedSettings
 from cfr_ray.config.settings import Settings
 from cfr_ray.data.job_folder import refuse_temporary
+from cfr_ray.data.labels import OUT_OF_SCOPE, key_of
 from cfr_ray.data.location import Location
 from cfr_ray.data.rows import Rows
 from cfr_ray.data.sample import Sample
@@ -46,6 +47,8 @@ class _PredictShard:
     force: bool
     scorers: Mapping[str | None, Scorer]
     """By the expert that answers."""
+    out_of_scope: Collection[str]
+    """The answers for which a refusal is right."""
 
     def __call__(self, model: LoadedModel, samples: list[Sample]) -> list[dict[str, Any]]:
         expert_set = cache.load(self.expert_set)
@@ -60,11 +63,13 @@ class _PredictShard:
         lines = []
         for sample, request in zip(samples, requests, strict=True):
             answer = request.answer()
-            omitted = None if answer.warnings else {"warnings"}
+            omitted = {key for key in ("warnings", "alternatives") if not getattr(answer, key)}
             lines.append({"id": sample.id, **answer.model_dump(exclude=omitted)})
             if sample.answers:
                 lines[-1]["reference"] = one_or_all(sample.answers)
-            if sample.answers and answer.answer is not None:
+            if sample.answers and key_of(sample.answers[0]) in self.out_of_scope:
+                lines[-1] |= {} if self.route_only else {"score": float(answer.expert is None)}
+            elif sample.answers and answer.answer is not None:
                 scorer = self.scorers[answer.expert]
                 lines[-1]["score"] = scorer(answer.answer, sample.answers, row_kind(sample))
         return lines
@@ -107,6 +112,8 @@ class Predictor:
         """They arrive in any order and wait on disk, so the first comes when all are done."""
         settings, expert_set = self.release.manifest.settings, self.release.expert_set()
         expert_set.require(expert)
+        nones = filter(None, (domain.none for domain in self.release.manifest.domains))
+        refused = {OUT_OF_SCOPE, *map(key_of, nones)}
         with tempfile.TemporaryFile() as lines:
             with (
                 self.executors.for_call() as executor,
@@ -116,7 +123,7 @@ class Predictor:
                 rows = self._read(context, files)
                 stored = cache.save(scratch / "experts", expert_set)
                 answer = _PredictShard(
-                    stored, expert, route_only, self.sampling, self.force, self._scorers()
+                    stored, expert, route_only, self.sampling, self.force, self._scorers(), refused
                 )
                 offsets = _spool_answers(context, settings, rows, answer, lines)
             warned = 0
@@ -135,8 +142,10 @@ class Predictor:
         return dict([(None, usual), *own.items()])
 
     def _read(self, context: Context, files: DomainFiles) -> Rows:
-        settings = self.release.manifest.settings
-        with checking(context, settings, files.location.name) as checker:
+        settings, name = self.release.manifest.settings, files.location.name
+        with checking(
+            context, settings, name, limits=self.release.manifest.uses_backbone
+        ) as checker:
             rows = checker.rows(files.test or files.train, answers=False)
         if checker.problems or not len(rows):
             problems = checker.problems.texts()

@@ -3,7 +3,7 @@
 from cfr_ray.config.requested import RequestedSettings
 from cfr_ray.config.settings import Settings
 from cfr_ray.registry.champions import finish_interrupted
-from cfr_ray.registry.manifest import Manifest, Release
+from cfr_ray.registry.manifest import Domain, Manifest, Release
 from cfr_ray.registry.review import Verdict
 from cfr_ray.registry.store import CHALLENGER, Registry
 from cfr_ray.runtime.cache import Cache
@@ -35,6 +35,17 @@ def without(base: Release, name: str) -> Change:
     settings = cleared(_settings_after(manifest)).model_copy(update={"data": defaults.data})
     shared = manifest.shared if kept else None
     return Change(f"forget {name}", base, settings, defaults, kept, shared)
+
+
+def with_domain(
+    title: str, base: Release, domain: Domain, requested: RequestedSettings | None = None
+) -> Change:
+    """Return the change that puts this domain in the place of its namesake."""
+    manifest, settings = base.manifest, _settings_after(base.manifest)
+    if requested:
+        settings = settings.model_copy(update={"review": requested.resolve(settings)[0].review})
+    change = Change(title, base, settings, manifest.defaults, manifest.domains, manifest.shared)
+    return change.having(domain)
 
 
 def forget(

@@ -56,7 +56,7 @@ def test_a_test_file_without_answers_gives_way_to_the_validation_file(save, chec
     save(*rows("held", 1), name="val.jsonl")
     result = check(save(*rows("own", 3)).parent)
     assert (result.problems, result.test_rows) == ([], 1)
-    assert "test.jsonl: it has no answers, so it is not used for testing" in result.warnings[0]
+    assert "test.jsonl: it has no answers, so it is not tested on" in result.warnings[0]
 
 
 def test_a_test_file_that_lacks_only_some_answers_is_a_problem(save, check):

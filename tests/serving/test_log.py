@@ -185,5 +185,5 @@ def test_format_1_is_read_with_unknown_keys_and_a_newer_format_is_refused(opened
     with pytest.raises(StorageError, match="line 1 has format 2"):
         read(log)
     (tmp_path / "log").rename(tmp_path / "moved")
-    with pytest.raises(NotFoundError, match="is no log"):
+    with pytest.raises(NotFoundError, match="is not a log"):
         read(log)

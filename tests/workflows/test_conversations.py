@@ -103,19 +103,16 @@ def test_one_domain_can_have_its_own_reject_rate(agent):
         agent.reroute({"domains.bnak.router.reject_rate": 0})
 
 
-def test_a_head_extends_without_the_old_rows_and_keeps_no_rare_answer(agent):
+def test_a_head_extends_without_the_old_rows_and_learns_a_rare_answer(agent):
     more = [
         {"question": f"{o}what is the interest rate", "answer": "rate"} for o in talk.OPENINGS * 2
     ]
     more.append({"question": "hi", "answer": "zebra"})
     released = agent.learn({"bank": more}, extend=True, overrides={"train.corrections": 0})
     assert released.corrections is None and agent.ask("I forgot my PIN").confidence > 0.5
-    assert "fewer than 5 rows, such as 'zebra'" in released.warnings[-1]
-    answers = [agent.ask(q).answer for q in ("what is the interest rate", "I forgot my PIN")]
-    assert answers == ["rate", "pin"]
-    assert not any(
-        b"zebra" in file.read_bytes() for file in agent.home.rglob("*") if file.is_file()
-    )
+    assert "only one row, such as 'zebra'" in released.warnings[-1]
+    answers = [agent.ask(q).answer for q in ("what is the interest rate", "I forgot my PIN", "hi")]
+    assert answers == ["rate", "pin", "zebra"]
 
 
 def test_a_head_takes_corrections_that_are_new_misrouted_or_turned_away(agent, capsys, tmp_path):
@@ -199,8 +196,8 @@ def test_rows_and_the_report_show_a_closed_sets_mistakes(agent, tmp_path):
 
 
 def test_what_cannot_work_is_refused(agent):
-    with pytest.raises(DataError, match="a head needs two answers"):
-        agent.learn({"free": [{"question": f"q{n}", "answer": f"a{n}"} for n in range(9)]})
+    with pytest.raises(DataError, match="a head needs from 2 to 5,000 different answers"):
+        agent.learn({"free": [{"question": f"q{n}", "answer": "a"} for n in range(9)]})
     for embedder in (None, "another/model"):
         with pytest.raises(SettingsError, match=r"router\.text_embedder"):
             agent.reroute({"router.text_embedder": embedder})

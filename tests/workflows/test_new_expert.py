@@ -41,18 +41,36 @@ def curve(agent, domain, key):
         return {p.step: p.value for p in client.get_metric_history(run.info.run_id, key)}
 
 
-def test_a_head_that_beats_its_lora_answers_and_the_lora_is_kept(learned, tmp_path):
+def test_a_good_head_answers_and_no_lora_is_trained(learned, tmp_path):
     assert [domain.via for domain in learned.status().domains] == ["head", "head"]
     assert learned.ask("which bin is this", tiny.png("green", 99)).answer == "no"
     assert learned.ask("which bin is this").confidence is None  # It has never seen such a row.
-    learned.export(tmp_path / "out")
-    assert (tmp_path / "out/experts/bank/adapter_model.safetensors").is_file()
-    assert Agent(home=tmp_path / "out").ask("I forgot my PIN").answer == "pin"
+    assert curve(learned, "bins", "loss") == {}
 
 
-def test_a_small_domain_gets_more_steps_than_its_epochs_and_a_validation_curve(learned):
-    steps, losses = max(curve(learned, "bins", "loss")), curve(learned, "bins", "validation_loss")
-    assert 3 * 12 < steps <= 100 and list(losses) == list(range(10, steps + 1, 10))
+def test_a_small_domain_gets_more_steps_than_its_epochs_and_then_learns_its_validation_rows(agent):
+    words = tiny.WORDS.split()
+    rows = [{"question": f"say {word}", "answer": word} for word in words]
+    settings = TRAINING | {"expert.kind": "lora", "train.validation": 0.2}
+    plans = []
+    with pytest.MonkeyPatch.context() as patch:
+        train = InProcess.train
+        patch.setattr(InProcess, "train", lambda *a: (plans.extend(a[1]), train(*a))[1])
+        agent.learn({"words": rows}, overrides=settings)
+    losses, (first, second) = curve(agent, "words", "validation_loss"), plans
+    assert 3 * 4 < max(losses) <= 100 and list(losses) == list(range(10, max(losses) + 1, 10))
+    assert len(first.data.rows) < len(second.data.rows) == len(rows)
+    assert second.steps == min(losses, key=losses.get)
+
+
+def test_a_lora_that_is_far_behind_its_head_after_a_trial_is_given_up(agent):
+    chance, rows = random.Random(0), []
+    for n, row in enumerate(talk.rows("kitchen") * 4):
+        answer = row["answer"] if n % 4 else chance.choice([*talk.INTENTS["kitchen"]])
+        rows.append({"question": f"{n} {row['question']}", "answer": answer})
+    done = agent.learn({"kitchen": rows}, overrides=TRAINING | {"train.learning_rate": 1e-9})
+    assert "after a trial of 50 steps, so it was given up" in done.why["kitchen"]
+    assert done.domains[-1].via == "head" and agent.forget("kitchen", rows=rows[:1]).forgotten_rows
 
 
 def test_an_image_sent_earlier_counts_only_for_a_turn_that_is_about_it(learned):
@@ -63,9 +81,9 @@ def test_an_image_sent_earlier_counts_only_for_a_turn_that_is_about_it(learned):
     assert learned.ask([*first, *talk.chat("I forgot my PIN", "pin", "and why?")]).answer == "pin"
 
 
-def test_the_papers_router_is_one_reroute_away(agent):
+def test_the_ridge_router_is_one_reroute_away(agent):
     before = agent.status().router_sha256
-    agent.reroute({"router.kind": "ridge"})
+    agent.reroute({"router.kind": "ridge", "router.view": "text"})
     assert agent.ask("which bin is this", tiny.png("green", 99)).answer == "no"
     assert agent.reroute({"router.kind": "gaussian"}).router_sha256 == before
 
@@ -107,7 +125,10 @@ def test_answers_that_follow_from_nothing_stop_training_early_and_are_warned_of(
 
 
 def test_a_new_lora_can_start_from_the_nearest(agent):
-    settings = TRAINING | {"train.max_steps": 1}
+    settings = TRAINING | {"expert.kind": "lora", "train.validation": 0}
+    first = tiny.write_domain(agent.home / "first", "which bin is this", ["yes", "no", "word"])
+    agent.learn(first, overrides=settings)
+    settings["train.max_steps"] = 1
     for start in ("fresh", "nearest"):
         data = tiny.write_domain(agent.home / start, "which bin is this", ["yes", "no", "word"])
         agent.learn(data, overrides=settings | {"train.start": start})

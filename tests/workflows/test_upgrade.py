@@ -141,7 +141,8 @@ def test_a_head_that_lost_to_its_lora_is_carried_for_python_rows(with_heads, oth
     rows = [{"question": f"say {word} " * 3, "answer": word} for word in words]
     with monkeypatch.context() as patch:
         patch.setenv("CFR_BACKBONE_FOLDER", str(with_heads.home.parent / "backbone"))
-        patch.setattr("cfr_ray.workflows.learn.choice._SURE_WITHOUT_VALIDATION", 2)
+        for module in ("choice", "trial"):
+            patch.setattr(f"cfr_ray.workflows.learn.{module}.SURE", 2)
         lasting = {"train.validation": 0, "domains.words.expert.kind": "auto"}
         lasting["generate.max_tokens"] = 6  # The stored answers hold only under their own limit.
         with_heads.learn({"words": rows}, overrides=QUICK | lasting)

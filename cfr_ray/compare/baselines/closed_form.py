@@ -40,20 +40,26 @@ def as_in_the_paper(experiment: Experiment) -> Baseline:
 
 def own_router(experiment: Experiment) -> tuple[Choose, int]:
     """The agent's router, and the bytes of it and of the moments."""
-    return _solved(experiment, experiment.settings.router, experiment.settings.reject_rates)
+    return _solved(experiment, experiment.settings.router, _own_rates(experiment))
 
 
 def router_at(
-    experiment: Experiment, stage: int, settings: RouterSettings, reject_rates: dict[str, float]
+    experiment: Experiment, stage: int, settings: RouterSettings, own: dict[str, RouterSettings]
 ) -> Router:
     names = experiment.names[: stage + 1]
     moments = {name: load_moments(experiment.moments(name)).copy for name in names}
-    return Router.solve(moments, settings, reject_rates=reject_rates)
+    return Router.solve(moments, settings, own=own)
 
 
 def _solved(
-    experiment: Experiment, settings: RouterSettings, reject_rates: dict[str, float]
+    experiment: Experiment, settings: RouterSettings, own: dict[str, RouterSettings]
 ) -> tuple[Choose, int]:
-    router = cache(lambda stage: router_at(experiment, stage, settings, reject_rates))
+    router = cache(lambda stage: router_at(experiment, stage, settings, own))
     stored = [*map(experiment.moments, experiment.names), router(len(experiment.names) - 1).dump()]
     return lambda stage, rows: router(stage).route(rows.features), sum(map(size_of, stored))
+
+
+def _own_rates(experiment: Experiment) -> dict[str, RouterSettings]:
+    """A comparison routes every row, also those of a domain that answers only by name."""
+    own = experiment.settings.own_routers
+    return {name: each.model_copy(update={"by_name": False}) for name, each in own.items()}

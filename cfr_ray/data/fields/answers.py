@@ -9,6 +9,7 @@ from cfr_ray.data.advice import setting
 from cfr_ray.data.fields.columns import plain
 from cfr_ray.data.fields.row import Row
 from cfr_ray.data.fields.values import is_empty, is_number, json_text, parsed, text_of, truth
+from cfr_ray.data.labels import OUT_OF_SCOPE, SEPARATOR, joined_labels, key_of, labels_in
 from cfr_ray.errors import DataError
 
 _LABELS = re.compile("(labels?|tags|categories|classes|intents|topics|findings)$")
@@ -23,6 +24,8 @@ def answers_of(row: Row, key: str, rename: Callable[[Any], Any]) -> tuple[str, .
         value = parsed(value)
     if lists != "json":
         value = _without_spans(value)
+    if lists == "labels" and isinstance(value, str):
+        value = re.split("[,;|]", value)
     if not isinstance(value, list | dict):
         return (text,) if (text := text_of(rename(value), what)) else ()
     if value and is_empty(value):
@@ -31,7 +34,7 @@ def answers_of(row: Row, key: str, rename: Callable[[Any], Any]) -> tuple[str, .
         return (json_text(value, what),)
     texts = [text for item in value if (text := text_of(rename(item), what))]
     if lists == "labels":
-        return (", ".join(dict.fromkeys(texts)),) if texts else ()
+        return (_several_labels(row, key, texts),) if texts else ()
     counts = Counter(texts)
     if lists == "auto" and 1 < len(texts) == len(counts) and _LABELS.search(plain(key)):
         raise DataError(
@@ -39,6 +42,26 @@ def answers_of(row: Row, key: str, rename: Callable[[Any], Any]) -> tuple[str, .
             "learn them all. If any one of them is right, set it to accepted"
         )
     return tuple(dict.fromkeys([max(counts, key=counts.__getitem__), *texts])) if texts else ()
+
+
+def in_or_out_of_scope(row: Row, accepted: tuple[str, ...]) -> tuple[str, ...]:
+    """The answers, or `OUT_OF_SCOPE` for a row whose answer is the one that `data.none` names."""
+    if not (accepted and (none := row.settings.none)):
+        return accepted
+    labels = labels_in(accepted[0]) if row.settings.lists == "labels" else accepted[:1]
+    if key_of(none.strip()) not in map(key_of, labels):
+        return accepted
+    if len(labels) > 1:
+        raise DataError(f"labels that contradict each other: {none!r} means out of scope")
+    return (OUT_OF_SCOPE,)
+
+
+def _several_labels(row: Row, key: str, labels: list[str]) -> str:
+    if len(labels) > 2 and set(labels) <= {"0", "1"}:
+        raise DataError(f"multi-hot labels: {key!r} holds zeros and ones. List the labels' names")
+    if any(SEPARATOR in label for label in labels):
+        row.warn("comma", "a comma and a space divide labels, so within one the space is dropped")
+    return joined_labels(re.sub(", +", ",", label) for label in labels)
 
 
 def _spells_a_list(row: Row, key: str, text: str) -> bool:

@@ -4,7 +4,12 @@ from dataclasses import replace
 
 from cfr_ray.data.advice import quoted
 from cfr_ray.data.call_text import spelled
-from cfr_ray.data.fields.answers import answers_of, rating_of, refuse_placeholders
+from cfr_ray.data.fields.answers import (
+    answers_of,
+    in_or_out_of_scope,
+    rating_of,
+    refuse_placeholders,
+)
 from cfr_ray.data.fields.columns import matching, plain
 from cfr_ray.data.fields.linked_images import linked_images
 from cfr_ray.data.fields.missing import NO_ANSWER, missing
@@ -45,6 +50,7 @@ def to_sample(
     if (key := row.key("answer")) is not None:
         given = answers_of(row, key, options.named_by if options else lambda answer: answer)
         accepted = tuple(dict.fromkeys(accepted + given))
+    accepted = in_or_out_of_scope(row, accepted)
     identity = row.take("id")
     asked = [message.text for message in messages if message.role == "user"]
     refuse_unseen(row, asked, files, has_images=bool(images))

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 import numpy as np
 
+from cfr_ray.data.labels import key_of
 from cfr_ray.feedback.log.lines import Feedback, LoggedRequest, Written
 from cfr_ray.feedback.log.reading import Log
-from cfr_ray.heads.training_labels import key_of
 from cfr_ray.inference.expert_set import AUTO, BASE, ExpertSet
 from cfr_ray.registry.manifest import Manifest
 from cfr_ray.routing.conversation import with_earlier_turn
@@ -100,8 +100,9 @@ class Case:
             return "needs an answer"
         if said and said.good is not None:
             return None if said.good else "marked wrong"
-        if request.expert is None:
-            return None
+        if request.expert is None:  # Such as for `min_confidence`.
+            is_refused = request.via == "fallback" and request.familiarity >= 0
+            return "refused, though familiar" if is_refused and self.route.expert else None
         if request.confidence is not None:
             return "low confidence" if request.confidence < SURE else None
         is_close = request.model == AUTO and _logged_route(request).certainty < SURE
@@ -199,5 +200,5 @@ def _head_knows(case: Case, experts: ExpertSet) -> bool:
         return False
     if case.domain not in (None, expert) or not experts.readout_of(expert).head:
         return False
-    answers, _ = experts.direct(case.route, stack([request.views()]))
-    return key_of(answers[0]) == key_of(case.answer or "")
+    answer = experts.predict(case.route, stack([request.views()])).answer
+    return key_of(answer) == key_of(case.answer or "")

@@ -36,6 +36,7 @@ class ChatBody(Options, ToolOptions):
             warnings=tuple(warnings),
             user=self.caller,
             force=bool(self.force),
+            min_confidence=self.min_confidence,
         )
 
     def reply(self, identity: str, updates: Sequence[Update]) -> Json:

@@ -1,6 +1,6 @@
-"""`/v1/classify`, for an agent that gives classes."""
+"""`/v1/classify`, for an expert that gives labels."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from pydantic import Field
 
@@ -15,14 +15,19 @@ class ClassifyBody(Fields):
     ID_PREFIX: ClassVar[str] = "class-"
     model: str = AUTO
     force: bool | None = None
+    min_confidence: float | None = Field(None, ge=0, le=1)
+    text: str | None = Field(None, min_length=1)
     image: str | None = None
     messages: Messages | None = None
     top_k: int = Field(5, ge=1)
 
     def question(self) -> Question:
-        if (self.image is None) == (self.messages is None):
-            raise ApiError(400, "invalid_value", "Give either image or messages.", "image")
-        messages = self.messages or [Message(role="user", content=[ImagePart.of(self.image or "")])]
+        if (self.image is None and self.text is None) == (self.messages is None):
+            message = "Give text, an image or both, or else give messages."
+            raise ApiError(400, "invalid_value", message, "image")
+        parts: list[Any] = [] if self.image is None else [ImagePart.of(self.image)]
+        parts += [] if self.text is None else [{"type": "text", "text": self.text}]
+        messages = self.messages or [Message(role="user", content=parts)]
         warnings = tuple(left_out(messages))
         return Question(
             (to_sample(messages),),
@@ -31,9 +36,10 @@ class ClassifyBody(Fields):
             warnings=warnings,
             user=self.caller,
             force=bool(self.force),
+            min_confidence=self.min_confidence,
         )
 
     def reply(self, identity: str, update: Update) -> Json:
-        ranked = sorted((update.probabilities or {}).items(), key=lambda item: -item[1])
+        ranked = [*(update.probabilities or {}).items()]
         labels = [{"label": label, "probability": share} for label, share in ranked[: self.top_k]]
         return {"id": identity, "labels": labels, "cfr": update.cfr}

@@ -40,6 +40,7 @@ class CompletionBody(Options):
             warnings=tuple(warnings),
             user=self.caller,
             force=bool(self.force),
+            min_confidence=self.min_confidence,
         )
 
     def reply(self, identity: str, updates: Sequence[Update]) -> Json:

@@ -123,6 +123,7 @@ class ResponseBody(Options, ToolOptions):
             warnings=tuple(warnings),
             user=self.caller,
             force=bool(self.force),
+            min_confidence=self.min_confidence,
         )
 
     def reply(self, identity: str, updates: Sequence[Update]) -> Json:

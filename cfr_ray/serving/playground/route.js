@@ -1,6 +1,7 @@
 // A reply's `cfr` object in words. `model` is what was asked for: auto, base or a domain.
 
 const CLOSE_CALL = 0.2;
+const LIKELY = 0.05;
 const ANYWAY = "To see its answer anyway, tick “Answer even what is unfamiliar”.";
 
 export function heading(cfr, model) {
@@ -13,10 +14,16 @@ export function describe(cfr, model, finished) {
   if (!cfr.expert && model !== "base" && cfr.warnings?.some(text => text.includes("needs an image"))) {
     return "This question needs an image. Add one, and ask again.";
   }
+  if (cfr.via === "fallback" && cfr.warnings?.some(text => text.includes("min_confidence"))) {
+    return `The expert was not sure enough to answer.${alternatives(cfr.alternatives)} ${ANYWAY}`;
+  }
+  if (cfr.via === "fallback" && cfr.familiarity >= 0 && ranked(cfr.scores).length) {
+    return `This was taught to be out of scope. ${ANYWAY}`;
+  }
   const choice = model === "auto" ? routersChoice(cfr) : usersChoice(cfr, model);
   if (!cfr.expert) return choice;
   const source = {head: "Its classifier", lora: "Its LoRA"}[cfr.via] ?? "It";
-  return finished ? `${choice} ${source} answered${confidence(cfr)}` : choice;
+  return finished ? `${choice} ${source} answered${confidence(cfr)}${alternatives(cfr.alternatives?.slice(1))}` : choice;
 }
 
 /** The scores rank the domains against each other, so one is high even when none fits. */
@@ -64,5 +71,11 @@ function usersChoice(cfr, model) {
 function confidence({confidence: chance}) {
   if (typeof chance !== "number") return ". There is no estimate of how likely it is to be right.";
   const figure = percent(chance).replace(">", "over ").replace("<", "under ");
-  return `, with ${figure} confidence. That is the chance of a right answer on input like the domain's own.`;
+  return `, with ${figure} confidence. That is the chance that the answer is right.`;
+}
+
+function alternatives(labels = []) {
+  const likely = labels.filter(({probability}) => probability >= LIKELY);
+  const listed = likely.map(({label, probability}) => `${label} (${percent(probability)})`);
+  return listed.length ? ` It also considered ${listed.join(", ")}.` : "";
 }

@@ -21,6 +21,7 @@ _SETTINGS = {
     "train.learning_rate": 5e-4,
     "train.min_steps": 60,
     "train.max_steps": 60,
+    "train.refit_rows": 0,
     "train.zero_stage": 0,
 }
 _LONGEST_ANSWER = 12

@@ -8,7 +8,9 @@ from cfr_ray.config.requested import RequestedSettings
 from cfr_ray.data.advice import for_domain
 from cfr_ray.data.rows import Rows
 from cfr_ray.data.sources import DomainFiles
+from cfr_ray.data.untaught import about_untaught
 from cfr_ray.errors import DataError
+from cfr_ray.evaluation.limits import confidence_limits
 from cfr_ray.evaluation.record import Record, Score
 from cfr_ray.evaluation.scorers import Scorer
 from cfr_ray.registry.home import Home
@@ -23,6 +25,7 @@ from cfr_ray.runtime.progress import Progress
 from cfr_ray.stages.answer import TestSet, answer_lacking
 from cfr_ray.stages.encode import Split, encode
 from cfr_ray.stages.read import checking, warnings_of
+from cfr_ray.workflows.call_settings import with_known_reading
 
 
 def evaluate_files(
@@ -48,8 +51,12 @@ def evaluate_files(
     with Cache(home, "", settings).scratch() as scratch:
         context = Context(executor, scratch, progress)
         for name, files in located.items():
-            own = requested.for_domain(settings, name)
-            known, scorer = release.manifest.domain(experts[name]), Scorer.of(own.data)
+            known, own = (
+                release.manifest.domain(experts[name]),
+                requested.for_domain(settings, name),
+            )
+            own = with_known_reading(own, known, requested, name, lists=True)
+            scorer = Scorer.of(own.data)
             scorers[name] = scorer_of(known, requested) if known and known.tests else scorer
             with checking(context, own, name) as checker:
                 rows[name] = checker.rows_to_score(files)
@@ -57,6 +64,12 @@ def evaluate_files(
             found = checker.problems.texts() or empty * (not len(rows[name]))
             problems += [for_domain(text, name, located) for text in found]
             warnings += warnings_of(checker, name, located)
+            taught, several = (
+                expert_set.readout_of(experts[name]).labels,
+                own.data.lists == "labels",
+            )
+            if taught and (untaught := about_untaught(rows[name], taught, several=several)):
+                warnings.append(for_domain(f"{files.location}: {untaught}.", name, located))
         if problems:
             raise DataError("\n".join(problems))
         progress.warn(warnings)
@@ -68,7 +81,7 @@ def evaluate_files(
         for name, split in zip(rows, splits, strict=True):
             record = Record.of(split.features(), rows[name])
             tests[name] = TestSet(record, partial(copy, split.rows if backbone else rows[name]))
-            routes[name] = expert_set.route(tests[name].record.features)
+            routes[name] = expert_set.route_as_for(experts[name], record.features)
             tests[name].want(expert_set, routes[name])
         answer_lacking(context, settings, expert_set, list(tests.values()))
         answered = {n: outcomes(test.record, expert_set, routes[n]) for n, test in tests.items()}
@@ -79,5 +92,6 @@ def evaluate_files(
     scores = {name: Score.of(experts[name], answered[name], scorers[name]) for name in tests}
     accuracy = {name: score.accuracy for name, score in scores.items()}
     stage = Stage(release=release.number, learned=None, accuracy=accuracy)
-    more = {"warnings": warnings, "rows": row_file and str(row_file.out)}
+    limits = {name: confidence_limits(answered[name], scorers[name]) for name in tests}
+    more = {"limits": limits, "warnings": warnings, "rows": row_file and str(row_file.out)}
     return summarise(release.number, [stage], scores).model_copy(update=more)

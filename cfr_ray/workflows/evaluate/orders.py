@@ -127,25 +127,34 @@ def _route(
 ) -> dict[Order, Routes]:
     domains, settings = release.manifest.domains, release.manifest.settings.router
     moments = {d.name: partial(copy, PackedMoments(release.moments(d).read())) for d in domains}
-    rates, expert_set = release.manifest.settings.reject_rates, release.expert_set()
+    own, expert_set = release.manifest.settings.own_routers, release.expert_set()
     memo: dict[object, object] = {}
     distinct: dict[object, Route] = {}  # Scores are dropped: there may be millions of routes.
 
     def bare(route: Route) -> Route:
         route = expert_set.checked(route)
-        kept = Route(route.shares, {str(route.nearest): 1.0}, 0.0, route.leans)
-        return distinct.setdefault((route.nearest, route.leans, *route.shares.items()), kept)
+        if expert_set.min_confidence(route):  # Its confidence decides, and needs all of the route.
+            return route
+        kept = Route(
+            route.shares, {str(route.nearest): 1.0}, 0.0, route.leans, refused=route.refused
+        )
+        key = route.nearest, route.leans, route.refused, *route.shares.items()
+        return distinct.setdefault(key, kept)
 
     def route(order: Order) -> Routes:
         router = Router.solve(
             moments,
             settings,
-            reject_rates=rates,
+            own=own,
             order=order,
             memo=memo if len(order) == len(domains) else None,
         )
-        learned = [test for name in order for test in tests.get(name, ())]
-        return {test: [*map(bare, router.route(test.record.features))] for test in learned}
+        named = {name: name if name in router.by_name else None for name in order}
+        return {
+            test: [*map(bare, router.route(test.record.features, named[name]))]
+            for name in order
+            for test in tests.get(name, ())
+        }
 
     routes = {}
     with (

@@ -1,12 +1,15 @@
 """`evaluate` with no DATA: a release's figures, from its records alone."""
 
+from itertools import groupby
+
 from cfr_ray.config.requested import RequestedSettings
+from cfr_ray.evaluation.limits import confidence_limits
 from cfr_ray.registry.manifest import Release
 from cfr_ray.registry.releases import ReleaseReader
-from cfr_ray.registry.scoring import rescored
+from cfr_ray.registry.scoring import rescored, scored_tests
 from cfr_ray.registry.summaries import evaluation_of
 from cfr_ray.report.row_file import RowFile
-from cfr_ray.results import Evaluation
+from cfr_ray.results import ConfidenceLimit, Evaluation
 from cfr_ray.runtime.progress import Progress
 
 
@@ -20,12 +23,22 @@ def evaluate_stored(
     domains = release.manifest.domains
     requested.refuse_other_domains([domain.name for domain in domains])
     scored = rescored(reader, release, requested) if requested.overrides else release
+    evaluation = evaluation_of(scored)
+    if not release.is_export:  # An export has no test records.
+        evaluation = evaluation.model_copy(update={"limits": _limits(release, requested)})
     if row_file is None:
-        return evaluation_of(scored)
+        return evaluation
     row_file.refuse_to_replace(s.uri for d in domains for test in d.tests for s in test.sources)
     row_file.refuse_to_replace(training.uri for d in domains for training in d.trainings)
     progress.warn(row_file.add_stored(release, requested))
     row_file.write()
-    return evaluation_of(scored).model_copy(
-        update={"warnings": progress.warnings, "rows": str(row_file.out)}
-    )
+    return evaluation.model_copy(update={"warnings": progress.warnings, "rows": str(row_file.out)})
+
+
+def _limits(release: Release, requested: RequestedSettings) -> dict[str, list[ConfidenceLimit]]:
+    limits = {}
+    for name, own in groupby(scored_tests(release, requested), lambda test: test.domain):
+        tests = list(own)
+        outcomes = [outcome for test in tests for outcome in test.outcomes]
+        limits[name] = confidence_limits(outcomes, tests[0].scorer)
+    return limits

@@ -16,6 +16,7 @@ from cfr_ray.data.fields.usage import Usage
 from cfr_ray.data.rows import Rows
 from cfr_ray.data.sources import DomainFiles, Sources
 from cfr_ray.errors import DataError, InputError
+from cfr_ray.heads.ledger import Ledger
 from cfr_ray.heads.training_labels import TrainingLabels
 from cfr_ray.registry.artifacts import checksum
 from cfr_ray.registry.manifest import Domain, Release, StoredTraining
@@ -23,7 +24,7 @@ from cfr_ray.routing.moments import PackedMoments
 from cfr_ray.routing.router import kind_of, require_view
 from cfr_ray.runtime.executor import Context
 from cfr_ray.stages.read import checking, warnings_of
-from cfr_ray.workflows.call_settings import CallSettings
+from cfr_ray.workflows.call_settings import CallSettings, with_known_reading
 from cfr_ray.workflows.learn.flags import LearnFlags
 
 _MOST_VALIDATION_ROWS = 1000
@@ -46,7 +47,22 @@ class CheckedDomain:
     def answers(self) -> TrainingLabels:
         if not self.settings.spec.has_heads:
             return TrainingLabels((), np.full(len(self.train), -1))
-        return TrainingLabels.of(self.train, len(self.train))
+        several = self.settings.data.lists == "labels"
+        return TrainingLabels.of(self.train, len(self.train), several=several)
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return Ledger.of(self.train.checksum, self.train.prompts, self.answers.of_rows())
+
+    @property
+    def refits(self) -> bool:
+        """Whether a new LoRA trains a second time, on all rows, once its steps are chosen."""
+        return bool(self.validation.any()) and len(self.train) <= self.settings.train.refit_rows
+
+    @property
+    def to_fit(self) -> np.ndarray:
+        """A mask of the rows that a LoRA trains on."""
+        return np.asarray(~self.validation & ~self.train.out_of_scope)
 
     @cached_property
     def validation(self) -> np.ndarray:
@@ -56,7 +72,9 @@ class CheckedDomain:
         holds = share * rows >= 1.5 and not self.corrects
         held = self.train.held_out(share) if holds else np.zeros(rows, bool)
         # The rows of one image may be most of the domain.
-        return np.asarray(held & (held.mean() <= min(2 * share + 0.1, 0.6)))
+        held &= held.mean() <= min(2 * share + 0.1, 0.6)
+        in_scope = ~self.train.out_of_scope
+        return np.asarray(held & in_scope & (in_scope & ~held).any())
 
     @property
     def views(self) -> frozenset[str]:
@@ -73,7 +91,10 @@ class CheckedDomain:
         if known is None:
             return False
         if not flags.replace:
-            return any(self._is(training, known, flags) for training in known.trainings)
+            whole = (each for each in known.trainings if not (flags.extend and each.forgotten))
+            return any(self._is(training, known, flags) for training in whole)
+        if any(training.is_edited for training in known.trainings):
+            return False
         first, *later = known.trainings
         would_be_kept = self.settings.train.corrections and all(each.corrections for each in later)
         same = first.comparable and not first.carried and self._is(first, known, flags)
@@ -105,7 +126,9 @@ def check_domains(
     domains, warnings, refusals = [], list[str](), []
     for name, settings in call.by_domain(located).items():
         files = located[name]
-        old = call.start.manifest.domain(name) if call.start and flags.extend else None
+        known = call.start.manifest.domain(name) if call.start else None
+        settings = with_known_reading(settings, known, call.requested, name, lists=flags.extend)
+        old = known if flags.extend else None
         most = min(settings.train.corrections, old.rows) if old else 0
         checker, train, test = _read(context, name, settings, files, old)
         is_stored = not call.requested.sets("data.holdout", name)

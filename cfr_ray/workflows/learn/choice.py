@@ -1,18 +1,19 @@
 """Solving a domain's head, and choosing between it and the LoRA on held-out rows."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from cfr_ray.data.location import Location
+from cfr_ray.data.rows import Rows
 from cfr_ray.data.weights import Weights
 from cfr_ray.evaluation.record import HeldOut, commonest_accuracy
 from cfr_ray.evaluation.scorers import Scorer
 from cfr_ray.heads.calibration import Calibration
 from cfr_ray.heads.readout import Readout
 from cfr_ray.registry.artifacts import checksum
-from cfr_ray.routing.moments import FEWEST_ROWS_A_SUM
 from cfr_ray.runtime.executor import Context, Executor, Pending
 from cfr_ray.stages.encoded_split import EncodedSplit
 from cfr_ray.stages.heads import SolvedHead, solve_head
@@ -20,8 +21,9 @@ from cfr_ray.stages.validate import validate
 from cfr_ray.training.result import read_expert
 from cfr_ray.workflows.learn.plan import ExpertPlan
 
-_MOST_ANSWERED = 256
-_SURE_WITHOUT_VALIDATION = 0.9
+MOST_ANSWERED = 256
+SURE = 0.9
+"""The accuracy of a head that leaves a LoRA too little to gain."""
 
 
 @dataclass(frozen=True)
@@ -29,19 +31,18 @@ class Choice:
     readout: Readout
     held_out: HeldOut | None
     warnings: list[str]
+    why: str | None = None
+    """Set if a head and a LoRA were compared."""
 
 
 def begin_head(
     executor: Executor, plan: ExpertPlan, split: EncodedSplit, earlier: Weights | None = None
 ) -> Pending[SolvedHead] | None:
-    """Start to solve the head, if the plan has one. `earlier` are moments to add to."""
-    if plan.in_head is None:
+    """Start to solve the head, if the plan has one. `earlier` are a head's moments to add to."""
+    if plan.head is None:
         return None
-    answers = plan.domain.answers
-    positions = np.full(len(answers.names) + 1, -1)  # The last is for the label -1.
-    positions[list(plan.in_head)] = range(len(plan.in_head))
-    names, labels = [answers.names[at] for at in plan.in_head], positions[answers.labels]
-    return solve_head(executor, split, plan.domain.train, names, labels, _scorer(plan), earlier)
+    rows, answers = plan.domain.train, plan.domain.answers
+    return solve_head(executor, split, rows, answers, plan.head, _scorer(plan), earlier)
 
 
 def choose(
@@ -52,30 +53,53 @@ def choose(
     lora: Location | None,
 ) -> Choice:
     """Pick the one with the higher accuracy on unseen rows. `lora` is its training's folder."""
-    domain, readout, marks = plan.domain, Readout(choices=plan.choices), np.empty(0)
-    rows = np.flatnonzero(domain.validation)[:_MOST_ANSWERED]
+    domain, marks, warnings, why = plan.domain, np.empty(0), list[str](), None
+    readout = Readout(choices=plan.choices, renamed=plan.renamed)
+    rows = spread(domain.train, domain.validation, MOST_ANSWERED)
     if lora and len(rows) and not (head and plan.must_be_head):
-        read = partial(read_expert, lora)
-        expert = Weights(checksum(read()), read, choices=plan.choices)
         held = domain.train.take(rows), split.rows.take(rows.tolist())
-        marks, evidence = validate(context, domain.settings, domain.name, expert, *held)
+        expert = trained_expert(plan, lora)
+        marks, evidence = validate(
+            context, domain.settings, domain.name, expert, *held, readout.shown
+        )
         readout = replace(readout, calibration=Calibration.fit(evidence, marks))
-    warnings = []
-    if head:
-        by_lora = _estimate(marks) if len(marks) else _SURE_WITHOUT_VALIDATION
-        by_head = plan.must_be_head or _estimate(head.marks) >= by_lora
-        if len(marks):
-            context.progress.note(
-                f"{domain.name}: on held-out rows, the head has {head.marks.mean():.0%} right and "
-                f"the LoRA {marks.mean():.0%}, so the {'head' if by_head else 'LoRA'} answers"
-            )
-        if by_head:
-            readout = replace(head.readout, choices=plan.choices if lora else ())
-            marks, rows, warnings = head.marks, split.sample()[1], _about_rare_answers(plan)
+    by_lora = estimate(marks) if len(marks) else SURE
+    if head and len(marks):
+        why = (
+            f"On held-out rows, the head has {percent(head)} right and the LoRA {marks.mean():.0%}."
+        )
+    if head and (plan.must_be_head or (lora and estimate(head.marks) >= by_lora)):
+        readout = replace(head.readout, choices=plan.choices, renamed=plan.renamed)
+        marks, rows = head.marks, head.rows
+    if head and head.single_rows:
+        warnings.append(_about_single_rows(domain.name, head.single_rows))
     if readout.calibration is None and bool(readout.head) == bool(plan.earlier.head):
-        readout = replace(readout, calibration=plan.earlier.calibration)
+        kept = plan.earlier.calibration, plan.earlier.label_calibration
+        readout = replace(readout, calibration=kept[0], label_calibration=kept[1])
     held_out = _held_out(plan, marks, rows) if len(marks) else None
-    return Choice(readout, held_out, _if_useless(domain.name, held_out) + warnings)
+    if not plan.earlier:  # The rows of an extension may rightly have mostly one answer.
+        warnings += _if_useless(domain.name, held_out)
+    return Choice(readout, held_out, warnings, why)
+
+
+def spread(rows: Rows, mask: np.ndarray, most: int) -> np.ndarray:
+    """The positions of at most so many rows of a mask. They are as good as drawn at random."""
+    positions = np.flatnonzero(mask)
+    return np.sort(positions[np.argsort(rows.prompts[positions], kind="stable")[:most]])
+
+
+def trained_expert(plan: ExpertPlan, folder: Location) -> Weights:
+    read = partial(read_expert, folder)
+    return Weights(checksum(read()), read, choices=plan.choices)
+
+
+def estimate(marks: np.ndarray) -> float:
+    """The accuracy by Laplace's rule, so that four right out of four do not beat 97 out of 100."""
+    return float((marks.sum() + 1) / (len(marks) + 2))
+
+
+def percent(head: SolvedHead) -> str:
+    return f"{head.marks.mean():.0%}" if len(head.marks) else "an unknown share"
 
 
 def _scorer(plan: ExpertPlan) -> Scorer:
@@ -99,17 +123,9 @@ def _if_useless(name: str, held_out: HeldOut | None) -> list[str]:
     ]
 
 
-def _about_rare_answers(plan: ExpertPlan) -> list[str]:
-    answers, kept = plan.domain.answers, set(plan.in_head or ())
-    if not (rare := [at for at in range(len(answers.names)) if at not in kept]):
-        return []
-    return [
-        f"{plan.domain.name}: its head never gives the {len(rare):,} answers that have fewer "
-        f"than {FEWEST_ROWS_A_SUM} rows, such as {answers.names[rare[0]][:80]!r}. They are "
-        f"{answers.counts[rare].sum():,} of its rows."
-    ]
-
-
-def _estimate(marks: np.ndarray) -> float:
-    """The accuracy by Laplace's rule, so that four right out of four do not beat 97 out of 100."""
-    return float((marks.sum() + 1) / (len(marks) + 2))
+def _about_single_rows(name: str, labels: Sequence[str]) -> str:
+    count = "1 answer has" if len(labels) == 1 else f"{len(labels):,} answers have"
+    return (
+        f"{name}: {count} only one row, such as {labels[0][:80]!r}. Each is learned, so the "
+        "release stores that row's feature, but not its text or image."
+    )

@@ -3,8 +3,11 @@
 import math
 from dataclasses import replace
 
+import numpy as np
+
+from cfr_ray.data.labels import OUT_OF_SCOPE
+from cfr_ray.heads.ledger import Ledger
 from cfr_ray.heads.readout import Readout
-from cfr_ray.heads.training_labels import TrainingLabels
 from cfr_ray.methods.base import TrainingData
 from cfr_ray.registry.manifest import Domain, Release
 from cfr_ray.routing.moments import Features
@@ -36,16 +39,21 @@ def correct(job: Job, encoded: EncodedDomain, base: Release | None) -> Prepared:
     assert base is not None
     plan, domain = encoded.plan, encoded.domain
     old, features = base.require_domain(domain.name), encoded.train.features()
-    answers = domain.answers if plan.in_head is not None else None
     solved = corrected_in_closed_form(
-        job.context.executor, base, old, features, answers, by_head=plan.must_be_head
+        job.context.executor,
+        base,
+        old,
+        features,
+        domain.ledger,
+        has_head=plan.head is not None,
+        by_head=plan.must_be_head,
     )
     training = _training(job, encoded, base, old) if plan.trains else None
 
     def finish(trained: TrainingResult | None) -> NewExpert:
         weights = trained.weights["expert"] if trained else solved.weights
-        readout = replace(solved.readout, choices=plan.choices if weights else ())
-        return replace(solved, weights=weights, readout=readout)
+        readout = replace(solved.readout, choices=plan.choices, renamed=plan.renamed)
+        return replace(solved, weights=weights, readout=readout if weights else solved.readout)
 
     return Prepared(training, finish)
 
@@ -55,37 +63,43 @@ def corrected_in_closed_form(
     base: Release,
     old: Domain,
     features: Features,
-    answers: TrainingLabels | None,
+    rows: Ledger,
     *,
+    has_head: bool,
     by_head: bool,
 ) -> NewExpert:
-    """The domain's expert with these rows in its routing and, given `answers`, in its head.
+    """The domain's expert with these rows in its routing and, if it has one, in its head.
 
     It keeps its calibration, since corrections are too few and too hard to fit one on.
     """
-    earlier, before, head = base.moments(old), base.readout(old), None
+    before, answers, head, head_moments = base.readout(old), rows.current_answers, None, None
+    out_of_scope = np.array([answer == OUT_OF_SCOPE for answer in answers])
     embedded = base.manifest.settings.router.embedded_views
-    routing = earlier, features, base.router(), old.name, embedded
-    moments = executor.submit_central(corrected_moments, *routing).result()
-    if answers:
-        labelled = earlier, features, answers.names, answers.labels
-        head, head_moments = executor.submit_central(corrected_head, *labelled).result()
-        moments |= head_moments
-    calibration = before.calibration if by_head == bool(before.head) else None
-    readout = Readout(head if by_head else None, before.choices, calibration)
+    routing = base.moments(old), features, out_of_scope, base.router(), old.name, embedded
+    moments, centres = executor.submit_central(corrected_moments, *routing).result()
+    if has_head:
+        labelled = base.head_moments(old), features, answers
+        head, head_moments, counts = executor.submit_central(corrected_head, *labelled).result()
+        ledger = Ledger.load(base.head_files(old)) + rows.as_learned(centres, counts)
+        head_moments |= ledger.dump()
+    readout = replace(before, head=head if by_head else None)
+    if by_head != bool(before.head):
+        readout = replace(readout, calibration=None, label_calibration=None)
     weights = base.expert(old).read() if old.is_trained else None
     held_out = old.held_out and old.held_out.model_copy(update={"is_current": False})
-    return NewExpert(weights, readout, moments, held_out)
+    return NewExpert(weights, readout, moments, held_out, head_moments)
 
 
 def _training(job: Job, encoded: EncodedDomain, base: Release, old: Domain) -> TrainingPlan | None:
     """None if the LoRA has every row right. Those rows were misrouted, not misanswered."""
-    plan, domain, rows = encoded.plan, encoded.domain, encoded.train.rows
+    plan, domain = encoded.plan, encoded.domain
+    in_scope = np.flatnonzero(domain.to_fit).tolist()
+    asked, rows = domain.train.take(in_scope), encoded.train.rows.take(in_scope)
     start = base.expert(old)
     if not domain.settings.spec.has_heads:  # Such a method trains on corrections as on any rows.
         return training_plan(job, encoded, base, start)
-    expert = replace(start, choices=plan.choices)
-    marks, _ = validate(job.context, domain.settings, domain.name, expert, domain.train, rows)
+    expert, shown = replace(start, choices=plan.choices), Readout(renamed=plan.renamed).shown
+    marks, _ = validate(job.context, domain.settings, domain.name, expert, asked, rows, shown)
     if (marks == 1).all():
         return None
     each = max(_FEWEST_A_ROW, math.ceil(_ANCHORS / len(rows)))

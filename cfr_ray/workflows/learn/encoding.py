@@ -13,6 +13,8 @@ from cfr_ray.workflows.learn.plan import EncodedDomain, ExpertPlan
 
 def encode_domains(job: Job, plans: Sequence[ExpertPlan]) -> list[EncodedDomain]:
     """Raises SettingsError, before and after encoding, for a training that would not fit."""
+    if not plans:
+        return []
     settings, executor, head = job.call.common, job.context.executor, job.registry.head()
     is_first = not (head and any(domain.is_trained for domain in head.manifest.domains))
     facts, footprint = None, None

@@ -23,10 +23,14 @@ class LearnFlags:
     extend: bool = False
     skip_bad_rows: bool = False
     adapter: Files | None = None
+    new_answers: bool = False
+    """Whether `extend` may add a label that looks like a slip for a known one."""
 
     def check(self, domains: int) -> None:
         if self.extend and (self.replace or self.adapter):
             raise InputError("--extend goes with neither --replace nor --adapter.")
+        if self.new_answers and not self.extend:
+            raise InputError("--new-answers goes only with --extend.")
         if self.adapter and domains > 1:
             raise InputError("--adapter enrols one expert, so give one domain.")
 

@@ -64,7 +64,9 @@ def _store_corrections(artifacts: Artifacts, encoded: EncodedDomain) -> StoredCo
     plan, domain, kept = encoded.plan, encoded.domain, None
     if plan.must_be_head:
         record = Record.of(encoded.train.features(), domain.train)
-        kept = artifacts.write(record.dump_features() | record.dump_answers())
+        kept = artifacts.write(
+            record.dump_features() | record.dump_answers() | domain.ledger.dump()
+        )
     labels = plan.earlier.labels
     new_answers = tuple(domain.answers.beyond(labels)) if labels else None
     return StoredCorrections(rows=len(domain.train), new_answers=new_answers, kept=kept)

@@ -1,7 +1,7 @@
 """What the steps of one `learn` share, and what each domain's step hands back."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from cfr_ray.data.location import Location
 from cfr_ray.registry.store import Registry
@@ -21,6 +21,8 @@ class Job:
     call: CallSettings
     flags: LearnFlags
     cache: Cache
+    why: dict[str, str] = field(default_factory=dict)
+    """By domain, why it got a head or a LoRA."""
 
     def warn(self, warnings: Iterable[str]) -> None:
         self.context.progress.warn(warnings)

@@ -7,11 +7,12 @@ import numpy as np
 
 from cfr_ray.data.checking import Checker
 from cfr_ray.data.finding import find_files
+from cfr_ray.data.labels import OUT_OF_SCOPE, key_of
 from cfr_ray.data.location import Location
-from cfr_ray.data.sample import Sample
 from cfr_ray.errors import DataError
 from cfr_ray.evaluation.record import Record
-from cfr_ray.heads.training_labels import TrainingLabels, key_of
+from cfr_ray.heads.head import HeadKind
+from cfr_ray.heads.ledger import Ledger
 from cfr_ray.registry.manifest import Domain, Release, StoredCorrections, StoredTraining
 from cfr_ray.results import EarlierCorrections
 from cfr_ray.stages.answer import TestSet
@@ -43,6 +44,8 @@ def with_earlier_corrections(
     asked = []
     for training, stored in earlier if rows.settings.train.corrections else ():
         draft = draft_of(new)
+        if not stored.rows:
+            continue
         if new.by_head and stored.kept:
             made = _from_features(job, draft, new, training, stored)
         else:
@@ -67,18 +70,17 @@ def _from_features(
 ) -> _Made | None:
     files = draft.artifacts.read(str(stored.kept), f"the corrections of {new.name}")
     record = Record.load(files, files)
-    record = record.take(_still_meant(record.references, draft, new, stored))
-    if not record.references:
+    meant = _still_meant(record.references, draft, new, stored)
+    if not len(meant):
         return None
-    samples = [Sample((), answers=tuple(each)) for each in record.references]
-    answers = TrainingLabels.of(samples, len(samples))
+    record, rows = record.take(meant), Ledger.load(files).take(meant)
     expert = corrected_in_closed_form(
-        job.context.executor, draft, new, record.features, answers, by_head=True
+        job.context.executor, draft, new, record.features, rows, has_head=True, by_head=True
     )
-    kept = draft.artifacts.write(record.dump_features() | record.dump_answers())
-    stored = stored.model_copy(update={"rows": len(samples), "kept": kept})
+    kept = draft.artifacts.write(record.dump_features() | record.dump_answers() | rows.dump())
+    stored = stored.model_copy(update={"rows": len(rows), "kept": kept})
     training = training.model_copy(update={"corrections": stored})
-    added = History(len(samples), (training,), (), new.needs_image, 0, None)
+    added = History(len(rows), (training,), (), new.needs_image, 0, None)
     return replace(expert, held_out=new.held_out), added, TestSet(record, lambda: None)
 
 
@@ -89,7 +91,9 @@ def _from_file(
     training: StoredTraining,
     stored: StoredCorrections,
 ) -> _Made | None:
-    """None if their file has gone or changed."""
+    """None if their file has gone or changed, or still has rows that were forgotten."""
+    if training.forgotten:
+        return None
     settings = replacing.settings.model_copy(update={"data": training.settings.data})
     checker = Checker(settings.reading, reader(job.context, settings))
     try:
@@ -117,11 +121,12 @@ def _still_meant(
     references: Sequence[Sequence[str]], draft: Release, new: Domain, stored: StoredCorrections
 ) -> np.ndarray:
     """The rows to keep. A label that the new rows have dropped or renamed must not come back."""
-    labels = draft.readout(new).labels
-    if not labels or stored.new_answers is None:
+    readout = draft.readout(new)
+    if not readout.labels or stored.new_answers is None:
         return np.arange(len(references))
-    allowed = {*map(key_of, (*labels, *stored.new_answers))}
-    return np.flatnonzero([key_of(each[0]) in allowed for each in references])
+    allowed = {*map(key_of, (*readout.labels, *stored.new_answers, OUT_OF_SCOPE))}
+    labels_in = (readout.head.kind if readout.head else HeadKind()).labels_in
+    return np.flatnonzero([allowed >= {*map(key_of, labels_in(each[0]))} for each in references])
 
 
 def _about_lost(name: str, lost: int, total: int) -> str:

@@ -1,17 +1,20 @@
 """What a domain's expert will be made of, decided from its rows before any is encoded."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from cfr_ray.data.labels import key_of
 from cfr_ray.errors import DataError, InputError
 from cfr_ray.evaluation.record import Record
-from cfr_ray.heads.head import HeadMoments
+from cfr_ray.heads.features import WAVES
+from cfr_ray.heads.head import HeadKind
+from cfr_ray.heads.moments import described_head
 from cfr_ray.heads.readout import Readout
+from cfr_ray.heads.training_labels import MOST_ANSWERS
 from cfr_ray.registry.manifest import Domain, Release
-from cfr_ray.routing.moments import FEWEST_ROWS_A_SUM
 from cfr_ray.routing.router import kind_of
 from cfr_ray.stages.answer import TestSet
 from cfr_ray.stages.encoded_split import EncodedSplit
+from cfr_ray.stages.heads import SolvedHead
 from cfr_ray.workflows.learn.checks import CheckedDomain
 from cfr_ray.workflows.learn.flags import LearnFlags
 
@@ -20,14 +23,23 @@ from cfr_ray.workflows.learn.flags import LearnFlags
 class ExpertPlan:
     domain: CheckedDomain
     trains: bool
-    in_head: Sequence[int] | None = None
-    """If a head is solved: the positions of the answers that it gets."""
+    head: HeadKind | None = None
+    """The head to solve, if any."""
     must_be_head: bool = False
     choices: tuple[str, ...] = ()
     """The closed set that its LoRA is held to, if any."""
     enrols: bool = False
     earlier: Readout = field(default_factory=Readout)
     """Of the domain that is extended."""
+    may_train: bool = False
+    """Whether it is left to the head's accuracy, and a trial, if a LoRA trains."""
+
+    @property
+    def renamed(self) -> dict[str, str]:
+        """What `relabel` made of its LoRA's choices, but for those that are now taught again."""
+        taught = {*map(key_of, self.domain.answers.distinct)}
+        pairs = self.earlier.renamed.items()
+        return {old: new for old, new in pairs if old in self.choices and key_of(old) not in taught}
 
     @property
     def uses_backbone(self) -> bool:
@@ -42,6 +54,8 @@ class EncodedDomain:
     plan: ExpertPlan
     train: EncodedSplit
     test: EncodedSplit
+    head: SolvedHead | None = None
+    """If it was solved in order to decide on a LoRA."""
 
     @property
     def domain(self) -> CheckedDomain:
@@ -55,30 +69,34 @@ class EncodedDomain:
 
 def plan_expert(domain: CheckedDomain, base: Release | None, flags: LearnFlags) -> ExpertPlan:
     """Raises InputError for a head that cannot be solved."""
-    if flags.adapter:
-        return ExpertPlan(domain, trains=False, enrols=True)
     if base and flags.extend:
         return _extension(domain, base, base.require_domain(domain.name))
+    if domain.train.out_of_scope.all():
+        raise DataError(f"{domain.name}: every training row is out of scope. Add rows to answer.")
+    if flags.adapter:
+        return ExpertPlan(domain, trains=False, enrols=True)
     asked, answers = domain.settings.expert, domain.answers
     solves = asked.kind == "head" or (asked.kind == "auto" and answers.suits_a_head())
-    if solves and len(answers.with_sums()) < 2:
+    if solves and len(answers.distinct) < 2:
         raise DataError(
-            f"{domain.name}: a head needs two answers with {FEWEST_ROWS_A_SUM} rows or more "
-            f"each. Add rows, or pass --set domains.{domain.name}.expert.kind=auto to train."
+            f"{domain.name}: a head needs from 2 to {MOST_ANSWERS:,} different answers. Change the "
+            f"rows, or pass --set domains.{domain.name}.expert.kind=auto to train."
         )
+    kind = HeadKind(WAVES if domain.settings.router.text_embedder else 0, answers.several)
     return ExpertPlan(
         domain,
-        trains=asked.kind != "head",
-        in_head=answers.with_sums() if solves else None,
+        trains=not solves,
+        head=kind if solves else None,
         must_be_head=asked.kind == "head",
-        choices=answers.names if asked.closed and answers.is_closed else (),
+        choices=answers.distinct if asked.closed and answers.is_closed else (),
+        may_train=solves and asked.kind == "auto",
     )
 
 
 def _extension(domain: CheckedDomain, base: Release, old: Domain) -> ExpertPlan:
     """A head that serves the domain goes on serving it: validation has none of the old rows."""
     asked, answers = domain.settings.expert, domain.answers
-    head = HeadMoments.load(base.moments(old).read()) if asked.kind != "lora" else None
+    head = described_head(base.head_files(old)) if asked.kind != "lora" else None
     only_head = asked.kind == "head" or not old.is_trained
     if only_head and head is None:
         raise InputError(
@@ -86,17 +104,22 @@ def _extension(domain: CheckedDomain, base: Release, old: Domain) -> ExpertPlan:
             f"--set domains.{domain.name}.expert.kind=auto, or --replace with all of its rows."
         )
     earlier, by_head = base.readout(old), bool(head and (only_head or old.by_head))
-    new = answers.beyond(earlier.choices)
-    in_head: Sequence[int] | None = None
+    if head and by_head and answers.several and not head[0].several:
+        raise InputError(
+            f"{domain.name} gives one label to a row, and these rows have lists of labels. Pass "
+            "--replace with all of its rows."
+        )
+    new, teaches = answers.beyond(earlier.choices), not domain.train.out_of_scope.all()
     if domain.corrects:  # Every corrected answer counts, and only what serves the domain changes.
-        trains, stays_closed = not by_head, bool((answers.labels >= 0).all())
-        in_head = range(len(answers.names)) if head else None
+        trains, stays_closed, solves = not by_head, bool((answers.labels >= 0).all()), True
     else:
         trains = not only_head
         stays_closed = answers.are_labels and (
             answers.is_closed or len(new) <= len(earlier.choices)
         )
-        if head and (only_head or answers.suits_a_head(head.answers)):
-            in_head = answers.with_sums(head.answers)
+        solves = bool(head and (only_head or answers.suits_a_head(head[1])))
+        if only_head and not (answers.labels >= 0).any():
+            raise DataError(f"{domain.name} has only a head, and these answers are no labels.")
     choices = (*earlier.choices, *new) if earlier.choices and asked.closed and stays_closed else ()
-    return ExpertPlan(domain, trains, in_head, by_head, choices, earlier=earlier)
+    kind = head[0] if head and solves else None
+    return ExpertPlan(domain, trains and teaches, kind, by_head, choices, earlier=earlier)

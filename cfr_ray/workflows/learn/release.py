@@ -14,6 +14,7 @@ from cfr_ray.training.result import TrainingResult
 from cfr_ray.workflows.learn.history import history_of, in_place_of
 from cfr_ray.workflows.learn.job import Job
 from cfr_ray.workflows.learn.kept_corrections import with_earlier_corrections
+from cfr_ray.workflows.learn.neighbours import about_taken_rows
 from cfr_ray.workflows.learn.plan import EncodedDomain
 
 _ATTEMPTS = 3
@@ -72,7 +73,7 @@ def release_on(
 
     change = replace(change.having(new), finish=with_counts if rows.corrects else None)
     release, verdict = commit(job.context, job.registry, change)
-    job.warn(warnings)
+    job.warn(warnings + ([] if rows.corrects else about_taken_rows(release.manifest, rows.name)))
     return LearnedDomain(rows.name, release, verdict, earlier)
 
 

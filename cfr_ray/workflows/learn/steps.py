@@ -30,6 +30,8 @@ from cfr_ray.workflows.learn.corrections import correct
 from cfr_ray.workflows.learn.encoding import encode_domains
 from cfr_ray.workflows.learn.flags import LearnFlags, import_adapter
 from cfr_ray.workflows.learn.job import Job
+from cfr_ray.workflows.learn.language import with_readable_language
+from cfr_ray.workflows.learn.near_misses import refuse_near_misses
 from cfr_ray.workflows.learn.new_rows import learn_rows
 from cfr_ray.workflows.learn.plan import EncodedDomain, plan_expert
 from cfr_ray.workflows.learn.release import (
@@ -38,6 +40,7 @@ from cfr_ray.workflows.learn.release import (
     release_on,
     unchanged_domain,
 )
+from cfr_ray.workflows.learn.trial import with_loras_decided
 
 _KEEPS_ITS_TESTS = (
     "{} keeps the test rows and scorer that it was learned with. To score others, run "
@@ -54,6 +57,7 @@ class LearnResult:
     usages: dict[str, Usage]
     corrections: Corrections | None
     earlier_corrections: dict[str, EarlierCorrections]
+    why: dict[str, str]
 
 
 def learn(
@@ -75,8 +79,9 @@ def learn(
             lock = exclusive(registry.home, f"domain-{registry.agent}.{name}")
             locks.enter_context(lock)
         if left := _not_yet_learned(job, left):
+            job, left = with_readable_language(job, left)
             plans = [plan_expert(domain, call.start, job.flags) for domain in left]
-            for group in _trained_together(encode_domains(job, plans)):
+            for group in _trained_together(with_loras_decided(job, encode_domains(job, plans))):
                 done += _train_and_release(job, group)
     return _result(job, domains, done)
 
@@ -89,12 +94,16 @@ def _check(job: Job, located: Mapping[str, DomainFiles]) -> tuple[Job, list[Chec
         job = replace(job, flags=replace(job.flags, adapter=adapter))
         job.warn(warnings)
     for domain in domains:
-        refuse_conflict(domain, job.call.start, job.flags)
+        refuse_conflict(domain, start := job.call.start, job.flags)
+        if start and job.flags.extend and not job.flags.new_answers:
+            known = start.require_domain(domain.name)
+            if not domain.is_in(known, job.flags):
+                refuse_near_misses(domain, start.readout(known).labels)
     refuse_missing_view(domains, job.call, job.flags)
     return job, domains
 
 
-def _not_yet_learned(job: Job, domains: Sequence[CheckedDomain]) -> list[CheckedDomain]:
+def _not_yet_learned(job: Job, domains: Sequence[CheckedDomain]) -> Sequence[CheckedDomain]:
     """Leave out the domains that the agent has already, and say so."""
     head, left = job.registry.head(), []
     for domain in domains:
@@ -178,4 +187,5 @@ def _result(
         {domain.name: domain.usage for domain in domains},
         reduce(add, filter(None, counts)) if any(counts) else None,
         {each.name: each.earlier_corrections for each in done if each.earlier_corrections},
+        job.why,
     )

@@ -3,7 +3,6 @@
 import hashlib
 import math
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +17,8 @@ from cfr_ray.registry.manifest import Release
 from cfr_ray.runtime.executor import Context, TrainingPlan
 from cfr_ray.stages.distil import taught_rows
 from cfr_ray.stages.encoded_rows import EncodedRows, JoinedRows
-from cfr_ray.stages.encoded_split import read_features
+from cfr_ray.stages.train import train_experts
+from cfr_ray.training.result import TrainingResult
 from cfr_ray.workflows.learn.checks import CheckedDomain
 from cfr_ray.workflows.learn.job import Job
 from cfr_ray.workflows.learn.plan import EncodedDomain, ExpertPlan
@@ -33,14 +33,14 @@ def training_plan(
     """Train on the rows that are not held out, from `start` or afresh."""
     domain, rows = encoded.domain, encoded.train.rows
     spec = domain.settings.spec
-    fit, held = (np.flatnonzero(mask).tolist() for mask in (~domain.validation, domain.validation))
+    fit, held = (np.flatnonzero(mask).tolist() for mask in (domain.to_fit, domain.validation))
     data = TrainingData(
         rows.take(fit),
         domain.train.has_images,
         start=start,
         domain=domain.name,
         samples=domain.train.take(fit).samples,
-        features=partial(read_features, encoded.train.sample()[0]),
+        features=encoded.train.sample().features,
         previous=base.expert_set() if base and spec.sequential else None,
         validation=rows.take(held) if held else None,
     )
@@ -50,6 +50,20 @@ def training_plan(
     anchors = anchor_rows(job.context, encoded.plan, base, each)
     data = replace(data, rows=JoinedRows((rows.take(fit), anchors)), anchors=len(anchors))
     return resumable(gentle(job, domain, {}), data, job.checkpoints(domain))
+
+
+def refitted(
+    job: Job, encoded: EncodedDomain, first: TrainingPlan, result: TrainingResult
+) -> TrainingResult:
+    """Train again from the same start, on the validation rows too, for the best number of steps."""
+    losses = {step: loss for step, loss in result.validation_losses.items() if math.isfinite(loss)}
+    steps = min(losses, key=losses.__getitem__, default=len(result.losses))
+    settings = with_values(first.settings, {"train.min_steps": steps, "train.max_steps": steps})
+    domain, every = encoded.domain, np.flatnonzero(~encoded.domain.train.out_of_scope).tolist()
+    rows, samples = encoded.train.rows.take(every), domain.train.take(every).samples
+    data = replace(first.data, rows=rows, samples=samples, validation=None)
+    again = resumable(settings, data, job.checkpoints(domain) / "refit")
+    return next(train_experts(job.context, f"{domain.name}, with its validation rows", [again]))
 
 
 def gentle(job: Job, domain: CheckedDomain, values: dict[str, Any]) -> Settings:

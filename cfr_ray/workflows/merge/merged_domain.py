@@ -1,5 +1,6 @@
 """The domain that takes the place of several: all of it but its trained weights."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
@@ -10,12 +11,14 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from cfr_ray.config.settings import DataSettings
+from cfr_ray.data.labels import key_of
 from cfr_ray.data.weights import Files
 from cfr_ray.errors import InputError
 from cfr_ray.heads.calibration import Calibration
-from cfr_ray.heads.head import HeadMoments
+from cfr_ray.heads.head import HeadKind
+from cfr_ray.heads.ledger import Ledger
+from cfr_ray.heads.moments import HeadMoments, described_head
 from cfr_ray.heads.readout import Readout
-from cfr_ray.heads.training_labels import key_of
 from cfr_ray.registry.manifest import Domain, Part, Release, Stage, StoredTest
 from cfr_ray.registry.scoring import scorer_of
 from cfr_ray.routing.merging import merged_moments
@@ -42,12 +45,14 @@ class MergedDomain:
         return all_by_head or not self.is_trained
 
     def obstacle(self) -> str | None:
-        # One that answers by its head has that head's moments, so they need not be read.
-        pairs = zip(self.members, self._answerings, strict=True)
-        unsure = (self.base.moments(member) for member, readout in pairs if not readout.head)
-        if self.by_head and not all(HeadMoments.load(each.read()) for each in unsure):
+        if self.by_head and None in self._head_kinds:
             head = next(member.name for member in self.members if not member.is_trained)
-            return f"{head} has only a head, and another has none. Learn it with expert.kind=auto"
+            return f"{head} has only a head, and another has none. Learn it with expert.kind=lora"
+        if self.by_head and len(self._head_kinds) > 1:
+            return (
+                "their heads are of different kinds, since only some give several labels or come "
+                "from an earlier version. Learn those again with --replace"
+            )
         scorers = {scorer_of(member) for member in self.members if member.tests}
         if len(scorers) > 1 and "scorer" not in self.scoring:
             return "they have different scorers. Choose one for all with --set data.scorer=NAME"
@@ -72,7 +77,6 @@ class MergedDomain:
         """`weights` are its trained expert, if it has one."""
         moments = dump_moments(merged_moments([*map(load_moments, self._files)]))
         moments |= dump_pins([*map(load_pins, self._files)])
-        moments |= self._head.dump() if self._head else {}
         joint = reduce(add, map(History.of, self.members))
         descriptions = "; ".join(each.description for each in self.members if each.description)
         history = replace(
@@ -82,7 +86,7 @@ class MergedDomain:
             parts=joint.parts | {each.name: _as_part(each) for each in self.members},
         )
         expert, spec = (
-            NewExpert(weights, self._answering(), moments),
+            NewExpert(weights, self._answering(), moments, None, self._head_files()),
             self.base.manifest.settings.spec,
         )
         return store_domain(
@@ -118,8 +122,34 @@ class MergedDomain:
 
     @cached_property
     def _head(self) -> HeadMoments | None:
-        heads = [head for head in map(HeadMoments.load, self._files) if head]
-        return reduce(add, heads) if len(heads) == len(self.members) else None
+        if len(self._head_kinds) > 1 or None in self._head_kinds:
+            return None
+        heads = (HeadMoments.load(self.base.head_files(member)) for member in self.members)
+        return reduce(add, filter(None, heads))
+
+    @cached_property
+    def _head_kinds(self) -> set[HeadKind | None]:
+        """None stands for a member that has no head's moments."""
+        kinds: set[HeadKind | None] = set()
+        for member, readout in zip(self.members, self._answerings, strict=True):
+            described = None if readout.head else described_head(self.base.head_files(member))
+            kinds.add(readout.head.kind if readout.head else described and described[0])
+        return kinds
+
+    def _head_files(self) -> Files | None:
+        """The members' centres follow each other in the merged moments, so their ledgers shift."""
+        if self._head is None:
+            return None
+        merged, before = Ledger(), Counter[str]()
+        for member, files in zip(self.members, self._files, strict=True):
+            ledger = Ledger.load(self.base.head_files(member))
+            for view, moments in load_moments(files).items():
+                if moments.groups:
+                    count = len(moments.groups.counts)
+                    ledger = ledger.with_centres_moved(view, before[view] + np.arange(count))
+                    before[view] += count
+            merged += ledger
+        return self._head.dump() | merged.dump()
 
     @property
     def _choices(self) -> tuple[str, ...]:
@@ -130,17 +160,25 @@ class MergedDomain:
     def _answering(self) -> Readout:
         """Its calibration is the mean of those that were fitted to the same kind of expert."""
         alike = [each for each in self._answerings if bool(each.head) == self.by_head]
-        fitted = [each.calibration for each in alike if each.calibration]
-        calibration, head = Calibration(*np.mean(fitted, 0).tolist()) if fitted else None, None
+        of_answers, head = _mean([each.calibration for each in alike]), None
+        of_labels = _mean([each.label_calibration for each in alike])
+        renamed = {old: new for each in self._answerings for old, new in each.renamed.items()}
         if self.by_head and self._head:
             with threadpool_limits(1):
                 head = self._head.solve()
-        return Readout(head, self._choices, calibration)
+        return Readout(
+            head, self._choices, of_answers, of_labels, renamed if self.is_trained else {}
+        )
 
     def _rescored(self, test: StoredTest) -> StoredTest:
         return test.model_copy(
             update={"data": DataSettings(**test.data.model_dump() | self.scoring)}
         )
+
+
+def _mean(calibrations: Sequence[Calibration | None]) -> Calibration | None:
+    fitted = [each for each in calibrations if each]
+    return Calibration(*np.mean(fitted, 0).tolist()) if fitted else None
 
 
 def _as_part(member: Domain) -> Part:

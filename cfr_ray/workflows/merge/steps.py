@@ -162,19 +162,22 @@ def _change(
         if domain.name not in names[:-1]
     ]
 
-    def with_reject_rate(each: Settings) -> Settings:
-        """The lowest of theirs, so that no more of their rows are turned away."""
-        rates = [each.reject_rates.get(name, each.router.reject_rate) for name in names]
-        own = {f"{merged.name}.router.reject_rate": min(rates)}
-        has_own = each.reject_rates.keys() & names
-        return each.model_copy(update={"domains": each.domains | own}) if has_own else each
+    def with_own_router(each: Settings) -> Settings:
+        """The lowest of their reject rates, and the most careful of their other settings."""
+        routers = [each.router_for(name) for name in names]
+        own = {
+            f"{merged.name}.router.{key}": pick(getattr(router, key) for router in routers)
+            for key, pick in (("reject_rate", min), ("min_confidence", max), ("by_name", max))
+            if any(f"{name}.router.{key}" in each.domains for name in names)
+        }
+        return each.model_copy(update={"domains": each.domains | own})
 
     shared = weights.get("shared")
     return Change(
         _title(names, merged.name),
         base,
-        with_reject_rate(settings),
-        with_reject_rate(defaults),
+        with_own_router(settings),
+        with_own_router(defaults),
         tuple(domains),
         base.artifacts.write(shared) if shared else base.manifest.shared,
         learned=merged.name,

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from cfr_ray.errors import CfrError, NotFoundError
+from cfr_ray.errors import NotFoundError
 from cfr_ray.registry.champions import finish_interrupted
 from cfr_ray.registry.comparisons import runs_comparing
 from cfr_ray.registry.deleting import end_release, ended_holders, names_in, sweep
@@ -10,12 +10,17 @@ from cfr_ray.registry.history import live_releases
 from cfr_ray.registry.manifest import Release
 from cfr_ray.registry.store import CHALLENGER, CHAMPION, PURGED, Registry
 from cfr_ray.results import Purge
-from cfr_ray.runtime.cache import caches_of
 from cfr_ray.runtime.executor import Executor
 from cfr_ray.runtime.locks import changing
 from cfr_ray.runtime.progress import Progress
 from cfr_ray.stages.commit import Change
-from cfr_ray.workflows.purge.traces import derived_experts, in_related_agents, was_attempted
+from cfr_ray.workflows.purge.traces import (
+    clear_caches,
+    derived_experts,
+    in_related_agents,
+    untracked_copies,
+    was_attempted,
+)
 from cfr_ray.workflows.revise import apply, without
 
 
@@ -36,7 +41,7 @@ def delete_domain(registry: Registry, name: str, executor: Executor, progress: P
         _move_aliases(registry, name, executor, progress)
         numbers = [release.number for release in holders]
         left = elsewhere + derived_experts(registry, name, [*numbers, *ended])
-        left += _clear_caches(registry, name, live)
+        left += clear_caches(registry, name, live)
         # Those that had ended are marked too, since a server may still have one in memory.
         for number in (*numbers, *ended):
             end_release(registry, number, name + PURGED, purged=name)
@@ -51,13 +56,7 @@ def delete_domain(registry: Registry, name: str, executor: Executor, progress: P
             "What it taught the shared weights, which the other experts depend on. Only a new "
             "agent, learned without it, removes that."
         )
-    left += [f"{backup}, a backup." for backup in registry.home.folder.glob("mlflow.db.backup-*")]
-    left.append(
-        "Logs from `cfr serve --log`, and files from `cfr inbox --out`, which are not covered. "
-        "They hold its requests and answers until they expire or you delete them."
-    )
-    left.append("Exports, reports, predictions and copies of the home, which are not tracked.")
-    return Purge(ended=numbers, not_reached=left)
+    return Purge(ended=numbers, not_reached=left + untracked_copies(registry))
 
 
 def _unknown(registry: Registry, name: str, elsewhere: list[str]) -> NotFoundError:
@@ -67,18 +66,6 @@ def _unknown(registry: Registry, name: str, elsewhere: list[str]) -> NotFoundErr
 
 def _mentions(release: Release, name: str) -> bool:
     return name in names_in(release.manifest)
-
-
-def _clear_caches(registry: Registry, name: str, releases: list[Release]) -> list[str]:
-    left = []
-    for cache in caches_of(registry.home, registry.agent, releases):
-        try:
-            cache.checkpoints(name).delete_folder()
-            cache.kept.delete_folder()
-            cache.clear_dead_runs()
-        except (OSError, CfrError) as error:
-            left.append(f"Its checkpoints in {cache.checkpoints(name)} ({error}).")
-    return left
 
 
 def _move_aliases(registry: Registry, name: str, executor: Executor, progress: Progress) -> None:

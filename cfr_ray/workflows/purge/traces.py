@@ -84,6 +84,28 @@ def derived_experts(registry: Registry, name: str, held_in: Collection[int]) -> 
     ]
 
 
+def clear_caches(registry: Registry, name: str, releases: list[Release]) -> list[str]:
+    """Delete the domain's checkpoints and all kept results. List what could not be deleted."""
+    left = []
+    for cache in caches_of(registry.home, registry.agent, releases):
+        try:
+            cache.checkpoints(name).delete_folder()
+            cache.kept.delete_folder()
+            cache.clear_dead_runs()
+        except (OSError, CfrError) as error:
+            left.append(f"Its checkpoints in {cache.checkpoints(name)} ({error}).")
+    return left
+
+
+def untracked_copies(registry: Registry) -> list[str]:
+    return [
+        *(f"{backup}, a backup." for backup in registry.home.folder.glob("mlflow.db.backup-*")),
+        "Logs from `cfr serve --log`, and files from `cfr inbox --out`, which are not covered. "
+        "They hold its requests and answers until they expire or you delete them.",
+        "Exports, reports, predictions and copies of the home, which are not tracked.",
+    ]
+
+
 def _has_checkpoints(registry: Registry, name: str, releases: Sequence[Release]) -> bool:
     for cache in caches_of(registry.home, registry.agent, releases):
         with suppress(OSError, CfrError):  # A bucket may be out of reach.

@@ -8,12 +8,14 @@ from dataclasses import dataclass, replace
 from threadpoolctl import threadpool_limits
 
 from cfr_ray.config.settings import Settings
-from cfr_ray.heads.head import HeadMoments
+from cfr_ray.heads.ledger import Ledger
+from cfr_ray.heads.moments import HeadMoments, described_head
 from cfr_ray.heads.readout import Readout
 from cfr_ray.registry.artifacts import Artifacts
 from cfr_ray.registry.manifest import Domain, Part, Release, StoredTest
 from cfr_ray.registry.scoring import read_record
 from cfr_ray.routing.moments import PackedMoments, dump_moments, load_moments
+from cfr_ray.routing.pins import dump_pins, load_pins
 from cfr_ray.routing.router import kind_of
 from cfr_ray.stages.store import History, NewExpert, store_domain
 
@@ -35,7 +37,7 @@ class CarriedHead:
         files = release.moments(domain).read()
         views = frozenset(PackedMoments(files)) - {_BACKBONE_VIEW}
         of_backbone = release.manifest.settings.router.needs_backbone(images="image" in views)
-        if of_backbone or HeadMoments.load(files) is None:
+        if of_backbone or described_head(release.head_files(domain)) is None:
             return None
         return cls(release, domain, views, new)
 
@@ -56,13 +58,16 @@ class CarriedHead:
         """Write it into the new agent, without all that came from the old backbone."""
         old, files = self.domain, self.release.moments(self.domain).read()
         moments = {view: each for view, each in load_moments(files).items() if view in self.views}
-        readout = replace(self.release.readout(old), choices=())
+        readout = replace(self.release.readout(old), choices=(), renamed={})
+        head_files = self.release.head_files(old)
+        sums = HeadMoments.load(head_files)
+        assert sums is not None
         if readout.head is None:  # The stored calibration is its LoRA's.
-            sums = HeadMoments.load(files)
-            assert sums is not None
             with threadpool_limits(1):
                 readout = Readout(sums.solve())
-        expert = NewExpert(None, readout, files | dump_moments(moments))
+        routing = dump_moments(moments) | dump_pins([load_pins(files)])
+        head = sums.dump() | Ledger.load(head_files).dump()
+        expert = NewExpert(None, readout, routing, None, head)
         carried = {"carried": True, "corrections": None}
         history = replace(
             History.of(old),

@@ -86,7 +86,7 @@ class DomainPlan:
         )
         for at, past in enumerate(pasts):
             try:
-                files = given[at] if given else _find(past.uri)
+                files = given[at] if given else _find(past)
             except DataError as error:
                 self._gone.append(str(error))
                 continue
@@ -192,8 +192,12 @@ class DomainPlan:
         self.notes = list(dict.fromkeys(self.notes))
 
 
-def _find(uri: str) -> DomainFiles:
-    location = Location.of(uri)
+def _find(past: StoredTraining) -> DomainFiles:
+    location = Location.of(past.uri)
+    if past.is_edited:
+        raise DataError(
+            f"{location} would teach again what `relabel` or `forget --rows` has undone"
+        )
     if location.scheme == "python":
         raise DataError("its rows were passed from Python, and no copy is kept")
     return find_files(location)

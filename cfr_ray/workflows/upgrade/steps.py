@@ -119,7 +119,9 @@ class _UpgradeSteps:
         for at, part in enumerate(plan.parts):
             extends = plan.is_begun or at > 0
             # `check` has refused the bad rows that may not be skipped.
-            flags = LearnFlags(replace=not extends, extend=extends, skip_bad_rows=True)
+            flags = LearnFlags(
+                replace=not extends, extend=extends, skip_bad_rows=True, new_answers=extends
+            )
             call = self._settings.call(self._target.head(), part.values)
             located = {plan.name: part.files}
             done = learn(self._target, located, call, flags, self._executor, self._progress)

@@ -1,0 +1,1 @@
+"""Changing what a domain has learned, with none of its old data."""
