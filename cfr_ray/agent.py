@@ -20,7 +20,7 @@ from cfr_ray.data.image_files import ImageInput, picture_of
 from cfr_ray.data.location import Location
 from cfr_ray.data.sample import Turn, question_sample
 from cfr_ray.data.sources import check_name
-from cfr_ray.errors import DataError, InputError
+from cfr_ray.errors import InputError
 from cfr_ray.inference.runner import Sampling
 from cfr_ray.registry.home import Home
 from cfr_ray.results import (
@@ -531,14 +531,13 @@ class Agent:
 
     def check(
         self,
-        data: Data,
-        *,
+        *data: Data,
         config: Config = None,
         overrides: Mapping[str, Any] | None = None,
         samples: bool = False,
         skip_bad_rows: bool = False,
     ) -> Check:
-        """Read and check data as `learn` does, but for the limits that need the model."""
+        """Read and check each DATA as `learn` does, but for the limits that need the model."""
         from cfr_ray.workflows.check import check
 
         requested = RequestedSettings.of(config, overrides).for_command("check")
@@ -547,16 +546,10 @@ class Agent:
             settings = requested.resolve(head.manifest.defaults)[0]
         else:
             settings = requested.resolve(requested.for_new_agent(lambda: False), new=True)[0]
-        with Inputs() as inputs:
-            try:
-                name, files = inputs.one(data)
-            except DataError as error:
-                return Check(rows=0, test_rows=0, problems=[str(error)], warnings=[])
-            requested.refuse_other_domains([name])
-            reading = requested.for_domain(settings, name).reading
-            return check(
-                files, reading, self._progress(), samples=samples, skip_bad_rows=skip_bad_rows
-            )
+        progress = self._progress()
+        return check(
+            data, requested, settings, progress, samples=samples, skip_bad_rows=skip_bad_rows
+        )
 
     def _forget_rows(
         self, name: str, rows: Data, overrides: Mapping[str, Any] | None, *, purge: bool

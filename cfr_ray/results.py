@@ -5,7 +5,7 @@ from __future__ import annotations
 from datetime import datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 Via = Literal["head", "lora", "base", "fallback"]
 
@@ -428,6 +428,8 @@ class Check(Result):
     """For each role, such as `image`, the key that gave it. Commas join several."""
     ignored: list[str] = []
     """The keys that were left out. One within a turn is spelled `messages.name`."""
+    domains: dict[str, Check] | None = Field(default=None, exclude_if=lambda value: value is None)
+    """Only for several DATA: each domain's own result. The fields above then cover them all."""
 
 
 class DemoDomain(Result):

@@ -259,7 +259,7 @@ def status(agent: Agent, release: ReleaseOption = "champion") -> Result:
 @command(app)
 def check(
     agent: Agent,
-    data: Annotated[str, Argument(help="A file, or a folder with train.*.")],
+    data: DomainsArgument,
     config: ConfigOption = None,
     assignments: SetOption = None,
     samples: Annotated[bool, Option("--samples", help="List the rows as they are read.")] = False,
@@ -267,7 +267,7 @@ def check(
 ) -> Result:
     """Read and check data, with no model loaded."""
     return agent.check(
-        data,
+        *data,
         config=config,
         overrides=overrides(assignments),
         samples=samples,

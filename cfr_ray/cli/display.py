@@ -253,12 +253,15 @@ def _upgraded(result: Upgraded) -> None:
 
 @show.register
 def _check(result: Check) -> None:
-    if result.samples:
-        cut = not any(sample.system for sample in result.samples)
-        rows = ([s.system, s.question, s.answer, s.images][cut:] for s in result.samples)
-        table(["System", "Question", "Answer", "Images"][cut:], rows, left=3 - cut)
-    if result.read_as:
-        say(f"Read {describe(result.read_as, result.ignored)}")
+    for name, own in (result.domains or {"": result}).items():
+        if result.domains:
+            say(f"{name}: {own.rows:,} good training rows, {own.test_rows:,} good test rows.")
+        if own.samples:
+            cut = not any(sample.system for sample in own.samples)
+            rows = ([s.system, s.question, s.answer, s.images][cut:] for s in own.samples)
+            table(["System", "Question", "Answer", "Images"][cut:], rows, left=3 - cut)
+        if own.read_as:
+            say(f"Read {describe(own.read_as, own.ignored)}")
     for warning in result.warnings:
         say(f"Warning: {warning}")
     for problem in result.problems:

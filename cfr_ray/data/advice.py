@@ -5,6 +5,8 @@ import shlex
 from collections.abc import Iterable, Sized
 from itertools import islice
 
+from cfr_ray.data.problems import ColumnError
+
 
 def setting(key: str, *values: object) -> str:
     """For a `data.*` key. Put words after it, or the sentence's full stop would be pasted too."""
@@ -16,6 +18,14 @@ def for_domain(message: str, name: str, domains: Sized) -> str:
     if len(domains) == 1:
         return message
     return re.sub(r"(--set '?)(?=data\.)", rf"\1domains.{name}.", message)
+
+
+def not_questions_and_answers(kind: str, evidence: str) -> ColumnError:
+    """The refusal of a detection or a segmentation set."""
+    return ColumnError(
+        f"{kind} set: {evidence}, and only answers in text are learned. Write rows with an "
+        "image, a question and an answer, which may give boxes as JSON"
+    )
 
 
 def quoted(keys: Iterable[object]) -> str:

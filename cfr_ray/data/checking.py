@@ -11,8 +11,11 @@ from cfr_ray.config.settings import DataSettings
 from cfr_ray.data.advice import setting
 from cfr_ray.data.chunk_check import CheckedChunk, Scan
 from cfr_ray.data.containers.compression import unpacked_name
-from cfr_ray.data.fields.missing import NO_ANSWER
+from cfr_ray.data.fields.column_choices import choices
+from cfr_ray.data.fields.column_survey import Survey
+from cfr_ray.data.fields.missing import NO_ANSWER, NO_QUESTION
 from cfr_ray.data.fields.options import doubt_about_numbers
+from cfr_ray.data.fields.split_column import doubt_about_flags
 from cfr_ray.data.fields.usage import Usage
 from cfr_ray.data.local_reader import read_on_all_cores
 from cfr_ray.data.problems import Problem, Problems
@@ -20,6 +23,7 @@ from cfr_ray.data.reading import columns_of
 from cfr_ray.data.rows import ROW, Rows
 from cfr_ray.data.sources import DomainFiles, Source, Sources
 from cfr_ray.data.splits import HELD_OUT, TRAIN, split_name
+from cfr_ray.data.unlabelled import about_unlabelled, hidden_label
 from cfr_ray.data.untaught import about_untaught, repeated_answers
 from cfr_ray.errors import DataError
 
@@ -58,6 +62,8 @@ class Checker:
             [Scan(source, self.settings) for source in (() if share else files.test)],
         )
         train, marks = self._adopt(own), Counter(self.usage.marked)
+        if doubt := doubt_about_flags(self.usage, self.settings.ignore):
+            self.problems.add(Problem(str(location), doubt, whole_file=True))
         held_out = [*files.held_out, *(_marked(files.train, k) for k in HELD_OUT if marks[k])]
         if share:
             train, test = train.hold_out(share) if len(train) else (train, train)
@@ -65,7 +71,7 @@ class Checker:
             if held_out:
                 self._warnings.append(f"{location}: data.holdout replaces its own test rows.")
         else:
-            test = self._first_with_answers(held_out, first)
+            test = self._first_with_answers(held_out, first, train)
         if not len(train) and not self.problems.fatal:
             self.problems.add(Problem(str(location), self._why_empty(marks), whole_file=True))
         self._check_option_numbers(files)
@@ -120,31 +126,36 @@ class Checker:
         by_scan: dict[str, _Split] = {}
         for checked in split:
             by_scan.setdefault(checked.scan.id, []).append(checked)
-            self.problems.extend(checked.problems)
             self.usage.add(checked.usage)
         for chunks in by_scan.values():
             self._report(chunks[0].scan, chunks)
         return _joined(split)
 
     def _report(self, scan: Scan, chunks: _Split) -> None:
+        problems = Problems()
+        for checked in chunks:
+            problems.extend(checked.problems)
+        lacking = _lacking_column(chunks, problems)
+        self.problems.extend(problems)
         source, keys = scan.source, {key for checked in chunks for key in checked.keys}
         absent = columns_of(source, self.settings).absent(keys, mapped=scan.answers)
         if keys and absent and not chunks[-1].problems.fatal:
             self.problems.add(Problem(source.label, f"no such column: {absent}", whole_file=True))
+        elif lacking:
+            self.problems.add(lacking)
         unread = [each for checked in chunks for each in checked.unread]
         for what, count in Counter(each.what for each in unread).items():
             example = next(each.example for each in unread if each.what == what)
             self._warnings.append(f"{source.label}: ignored {count:,} {what}, such as {example}.")
 
-    def _first_with_answers(self, held_out: Sequence[Sources], first: _Split) -> Rows:
+    def _first_with_answers(
+        self, held_out: Sequence[Sources], first: _Split, train: Rows | None = None
+    ) -> Rows:
         """`first` is the first of them, if it has been read."""
         for position, sources in enumerate(held_out):
             scans = [Scan(source, self.settings) for source in sources]
             split = first if first and not position else self._read(scans)[0]
-            kinds = {kind for checked in split for kind in checked.problems.kinds}
-            if kinds == {NO_ANSWER} and not any(len(checked.index) for checked in split):
-                example = next(c.problems.first(NO_ANSWER) for c in split if c.problems).message
-                cause = example.partition(": ")[2].partition(". ")[0]
+            if cause := _why_unanswered(split, train):
                 self._warnings.append(
                     f"{_title(sources)}: it has no answers, so it is not tested on ({cause})."
                 )
@@ -185,6 +196,8 @@ class Checker:
             warn(f"{first.name} is named as {name.kind} rows, and is trained on")
         if is_whole and len(np.unique(train.answers)) == 1:
             warn(f"every training row has the same answer, {next(iter(train)).answers[0][:80]!r}")
+        if unlabelled := about_unlabelled(train):
+            warn(unlabelled)
         several, none = self.settings.lists == "labels", self.settings.none
         taught = repeated_answers(train, several=several) if is_whole and len(test) else []
         if taught and (untaught := about_untaught(test, taught, several=several)):
@@ -202,6 +215,33 @@ class Checker:
                 "test rows that also occur in training, which inflates the score: "
                 f"{len(seen):,} of {len(test):,} ({places})"
             )
+
+
+def _lacking_column(chunks: _Split, problems: Problems) -> Problem | None:
+    """Where a file's rows all lack a question or an answer, put one problem in place of theirs.
+
+    The same goes where some rows seemed to have one-hot labels, and others show that they do not.
+    """
+    survey = Survey()
+    for checked in chunks:
+        survey.add(checked.usage.survey)
+    has_good_rows = any(len(checked.index) for checked in chunks)
+    if not survey.rows or (has_good_rows and not any(c.usage.one_hot for c in chunks)):
+        return None
+    first = problems.first(NO_QUESTION if "question" in survey.lacking else NO_ANSWER)
+    for role in survey.lacking:
+        problems.remove(f"no {role}")
+    return Problem(first.place, first.message + choices(survey), whole_file=True)
+
+
+def _why_unanswered(split: _Split, train: Rows | None) -> str | None:
+    """Say why these held-out rows have no answers, if none of them has one."""
+    kinds = {kind for checked in split for kind in checked.problems.kinds}
+    if kinds == {NO_ANSWER} and not any(len(checked.index) for checked in split):
+        example = next(c.problems.first(NO_ANSWER) for c in split if c.problems).message
+        return example.partition(": ")[2].partition(". ")[0]
+    label = hidden_label(_joined(split), train)
+    return label and f"every row's answer is {label}"
 
 
 def _marked(sources: Sources, split: str) -> Sources:

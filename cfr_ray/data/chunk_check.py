@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from cfr_ray.config.settings import DataSettings
-from cfr_ray.data.containers.base import Unread
-from cfr_ray.data.containers.formats import has_only_text
+from cfr_ray.data.containers.base import Notice, Unread
+from cfr_ray.data.containers.formats import has_only_text, pads_with_nulls
 from cfr_ray.data.fields.ignored_keys import report_ignored
 from cfr_ray.data.fields.pictures import kind_of_file, pictures_of
 from cfr_ray.data.fields.row import Row
@@ -23,7 +23,7 @@ from cfr_ray.data.image_files import ImageFiles
 from cfr_ray.data.layouts.base import Dialogue
 from cfr_ray.data.layouts.table import read_layout
 from cfr_ray.data.location import Location
-from cfr_ray.data.problems import Problem, Problems, RowWarning
+from cfr_ray.data.problems import ColumnError, Problem, Problems, RowWarning
 from cfr_ray.data.reading import Chunk, columns_of, read_chunks
 from cfr_ray.data.rows import ROW, index_entry, subject_of
 from cfr_ray.data.sample import Sample
@@ -94,6 +94,8 @@ def check_chunk(scan: Scan, chunk: Chunk, folder: Location | None = None) -> Che
     for number, fields in map(pickle.loads, chunk.rows):
         if isinstance(fields, Unread):
             checked.unread.append(fields)
+        elif isinstance(fields, Notice):
+            checked.usage.note(fields.text, scan.source.label, fields.text)
         else:
             reader.check(number, fields)
     if chunk.problem:
@@ -109,6 +111,7 @@ class _RowChecker:
         source, settings = checked.scan.source, checked.scan.settings
         self._columns, self._label = columns_of(source, settings), source.label
         self._cells = has_only_text(source.location)
+        self._padded = pads_with_nulls(source.location)
         self._images = _image_files(checked.scan.id, source, settings.images)
         self.samples: list[Sample] = []
         self.entries: list[tuple[int, ...]] = []
@@ -122,7 +125,9 @@ class _RowChecker:
             if isinstance(fields, DataError):
                 raise fields
             checked.keys.update(fields if self._columns.mapped or self._columns.template else ())
-            row = Row(fields, self._columns, checked.usage, place, cells=self._cells)
+            row = Row(
+                fields, self._columns, checked.usage, place, cells=self._cells, padded=self._padded
+            )
             split, wanted = split_of(row) or split, self._scan.source.marked
             if isinstance(found := read_layout(row), Dialogue):
                 checked.usage.marked[split] += 1
@@ -132,7 +137,9 @@ class _RowChecker:
             for position, inner in enumerate(found, 1):
                 self.check(f"{number}.{position}" if len(found) > 1 else number, inner, split)
         except DataError as error:
-            checked.problems.add(Problem(place, str(error)))
+            checked.problems.add(
+                Problem(place, str(error), of_columns=isinstance(error, ColumnError))
+            )
         except RecursionError:
             checked.problems.add(Problem(place, "not valid JSON: nested too deeply"))
 

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from cfr_ray.data import hub_data
+from cfr_ray.data.advice import not_questions_and_answers
 from cfr_ray.data.containers.compression import unpacked_name
 from cfr_ray.data.containers.formats import READERS, is_data
 from cfr_ray.data.images import SUFFIXES as IMAGE_SUFFIXES
@@ -14,6 +15,7 @@ from cfr_ray.errors import DataError
 
 _NOT_ROWS = ("dataset_dict.json", "dataset_info.json", "dataset_infos.json")
 _SURELY_HELD_OUT = ("test", "val", "validation", "valid")
+_COCO_BOXES = re.compile(r"/(instances|person_keypoints|panoptic)(_\w+)?\.json")
 _MAX_DEPTH = 4
 
 
@@ -39,8 +41,10 @@ class _Folder:
         if any(file.suffix == ".arrow" for file in data):  # As `save_to_disk` leaves it.
             data = {f for f in data if f.name != "state.json" and not f.name.startswith("cache-")}
         twins = {file for file in data if unpacked_name(file) in data - {file}}
-        has_images = any(file.suffix in IMAGE_SUFFIXES for file in files)
-        return cls(location, sorted(data - twins), folders, has_images)
+        images = {file.stem for file in files if file.suffix in IMAGE_SUFFIXES}
+        return cls(
+            location, sorted(data - twins - _label_files(data, images)), folders, bool(images)
+        )
 
     def splits(self) -> list[tuple[SplitName, list[Location]]]:
         """The files, then the folders, that are named as splits. Shards go together."""
@@ -71,6 +75,25 @@ def _stem(file: Location) -> str:
     return unpacked_name(file).stem
 
 
+def _label_files(data: set[Location], image_stems: set[str]) -> set[Location]:
+    """The JSON files, where most images have one of their own name."""
+    files = {file for file in data if file.suffix == ".json"}
+    files -= {f for f in files if f.stem == "metadata" or (f.stem.isalpha() and kind_of(f.stem))}
+    labelled = image_stems & {stem for f in files for stem in (f.stem, f.stem.rpartition(".")[0])}
+    return files if labelled and 2 * len(labelled) >= len(image_stems) else set()
+
+
+def _refuse_coco_folder(top: _Folder) -> None:
+    """COCO's image folders are named as splits, and their annotations are in a folder apart."""
+    for folder in (each for each in top.folders if each.name.lower() == "annotations"):
+        names = [f"{folder.name}/{file.name}" for file in _Folder.at(folder).data]
+        if captions := [name for name in names if "/captions" in name]:
+            raise DataError(f"{top.location}: has COCO's captions. Add {captions[0]} to the path.")
+        if boxes := [name for name in names if _COCO_BOXES.search(name)]:
+            error = not_questions_and_answers("detection", f"{boxes[0]} holds COCO's boxes")
+            raise DataError(f"{top.location}: {error}.")
+
+
 def _find(location: Location, depth: int = 0) -> DomainFiles:
     if location.is_file():
         if not is_data(location):
@@ -79,6 +102,8 @@ def _find(location: Location, depth: int = 0) -> DomainFiles:
     if not location.is_folder():
         raise DataError(f"{location}: no such file or folder.")
     top = _Folder.at(location)
+    if not top.data:
+        _refuse_coco_folder(top)
     has_train_file = any(_is_plain_train(n) and e[0] in top.data for n, e in top.splits())
     if not has_train_file and (metadata := top.metadata()):
         return _with_metadata(top, metadata)

@@ -17,6 +17,8 @@ from cfr_ray.errors import DataError
 _WEB = re.compile("https?://", re.IGNORECASE)
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/|.*://")
 _LABEL_STUDIO = re.compile(r"(?:https?://[^/]+)?/data/(?:(upload/.+)|local-files/\?d=(.+))")
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}-")
+"""Label Studio puts this before the name of each file that is uploaded."""
 _MOST_SEARCHED = 200_000
 
 
@@ -53,6 +55,8 @@ class ImagePaths:
             parts = (unquote(served[1] or served[2]) if served else path).split("/")[-16:]
             ends = ("/".join(parts[at:]) for at, part in enumerate(parts) if part)
             yield from (root / end for end in ends for root in self._roots)
+            if (original := _UPLOAD_PREFIX.sub("", parts[-1])) != parts[-1]:
+                yield from (root / original for root in self._roots)
 
     def _by_id(self, path: str) -> Location | None:
         """A name with no suffix, or a number, stands for the one image that is named after it."""
@@ -75,12 +79,16 @@ class ImagePaths:
             advice = f"Did you mean {near}?"
         else:
             advice = "Fix the path, or set data.images to the images' folder"
-        looked = "" if _ABSOLUTE.match(path) else f" (looked in {self._roots[0]})"
+        has_root = self._is_given or not _ABSOLUTE.match(path)
+        looked = f" (looked in {self._roots[0]})" if has_root else ""
         return f"image not found: {name[:200]}{looked}. {advice}"
 
     def root_for(self, path: str) -> str | None:
         """A folder near the data that, as `data.images`, would find this image."""
-        for file in self._nearby.get(unquote(re.split("[/=]", path)[-1]), ()):
+        name = unquote(re.split("[/=]", path)[-1])
+        if name not in self._nearby and _ABSOLUTE.match(path):
+            name = _UPLOAD_PREFIX.sub("", name)
+        for file in self._nearby.get(name, ()):
             if _ABSOLUTE.match(path) or "/" not in path:
                 return posixpath.dirname(file)
             if file.endswith(f"/{path}"):

@@ -6,9 +6,12 @@ from dataclasses import dataclass
 
 from cfr_ray.config.settings import DataSettings
 from cfr_ray.data.advice import setting
-from cfr_ray.data.containers.class_folders import COLUMNS, class_rows
+from cfr_ray.data.containers.base import Numbered
 from cfr_ray.data.containers.formats import file_rows
+from cfr_ray.data.containers.image_folders import ANSWER_KEYS, COLUMNS, folder_rows
+from cfr_ray.data.containers.label_names import with_card_names
 from cfr_ray.data.fields.columns import Columns
+from cfr_ray.data.layouts import label_studio
 from cfr_ray.data.problems import Problem
 from cfr_ray.data.sources import Source
 from cfr_ray.errors import DataError
@@ -24,23 +27,24 @@ class Chunk:
 
     number: int
     rows: list[bytes]
-    """Each is a pickle of the row's number, and its fields, a `DataError` or an `Unread`."""
+    """Each is a pickle of the row's number, and its fields, or what is said in their place."""
     problem: Problem | None = None
     """Why the file cannot be read beyond these rows."""
 
 
 def columns_of(source: Source, settings: DataSettings) -> Columns:
-    return Columns(settings.model_copy(update={"columns": COLUMNS}) if source.is_tree else settings)
+    if source.is_tree:
+        return Columns(settings.model_copy(update={"columns": COLUMNS}), ANSWER_KEYS)
+    return Columns(settings)
 
 
 def read_chunks(source: Source, settings: DataSettings) -> Iterator[Chunk]:
     """Yield at least one chunk. The cuts depend on the file's content alone."""
-    where, columns = source.location, columns_of(source, settings)
     rows: list[bytes] = []
     number = done = size = 0
     message = None
     try:
-        for row in class_rows(where) if source.is_tree else file_rows(where, columns):
+        for row in _rows(source, settings):
             full = min(max(done // _GROWTH, _FEWEST_ROWS), _MOST_ROWS)
             if len(rows) >= full or size >= _MOST_BYTES:
                 yield Chunk(number, rows)
@@ -59,7 +63,15 @@ def read_chunks(source: Source, settings: DataSettings) -> Iterator[Chunk]:
     yield Chunk(number, rows, Problem(source.label, message, whole_file=True) if message else None)
 
 
-def _pickled(row: tuple[int, object]) -> bytes:
+def _rows(source: Source, settings: DataSettings) -> Iterator[Numbered]:
+    where, columns = source.location, columns_of(source, settings)
+    if source.is_tree:
+        return folder_rows(where, columns, answer=settings.columns.get("answer", ""))
+    rows = label_studio.with_controls(lambda: file_rows(where, columns))
+    return rows if source.passed_as else with_card_names(rows, where, columns)
+
+
+def _pickled(row: Numbered) -> bytes:
     try:
         return pickle.dumps(row)
     except RecursionError:

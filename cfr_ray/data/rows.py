@@ -84,7 +84,11 @@ class Rows:
     @property
     def out_of_scope(self) -> np.ndarray:
         """A mask of the rows that should be refused."""
-        return np.asarray(self.answers == np.uint64(_hash((OUT_OF_SCOPE,))))
+        return self.answering(OUT_OF_SCOPE)
+
+    def answering(self, answer: str) -> np.ndarray:
+        """A mask of the rows that have this answer and no other."""
+        return np.asarray(self.answers == np.uint64(_hash((answer,))))
 
     @property
     def has_images(self) -> bool:

@@ -16,7 +16,7 @@ _NAME = re.compile(r"[A-Za-z][A-Za-z0-9_-]{0,99}")
 
 @dataclass(frozen=True)
 class Source:
-    """A data file, or a folder with a subfolder of images per class."""
+    """A data file, or a folder of images with class folders or label files."""
 
     location: Location
     is_tree: bool = False

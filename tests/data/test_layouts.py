@@ -44,6 +44,9 @@ EXAMPLES = {
     "stem": [{"question": {"stem": ASKED, "level": 2}, "answerKey": "glass"}],
     "parallel_lists": [{"questions": [ASKED], "answers": ["glass"]}],
     "label_studio": [{"data": {"question": ASKED}, "annotations": [CHOICE]}],
+    "donut": [
+        {"ground_truth": json.dumps({"gt_parses": [{"question": ASKED, "answer": "glass"}]})},
+    ],
     "nested": [
         {"qas": [{"question": ASKED, "answers": [{"text": "glass", "answer_start": 3}]}]},
         {"paragraphs": [{"qas": [{"question": ASKED, "answer": "glass"}]}]},

@@ -1,5 +1,7 @@
 import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from cfr_ray.config.settings import DataSettings
@@ -50,6 +52,70 @@ FORMATS = {
         ],
         {"tools": [{"name": "f", "input_schema": SCHEMA}]},
     ),
+    "gemini": (
+        "contents",
+        [
+            {"role": "user", "parts": [{"text": "q"}]},
+            {"role": "model", "parts": [{"functionCall": {"name": "f", "args": {"x": 1.5}}}]},
+            {"role": "user", "parts": [{"functionResponse": {"name": "f", "response": 3}}]},
+            {"role": "model", "parts": [{"text": "done"}]},
+        ],
+        {"tools": [{"functionDeclarations": [FUNCTION]}]},
+    ),
+    "langchain": (
+        "messages",
+        [
+            {"type": "human", "data": {"type": "human", "content": "q"}},
+            {
+                "type": "ai",
+                "content": [{"type": "tool_use", "id": "c", "name": "f", "input": {"x": 1.5}}],
+                "tool_calls": [{"type": "tool_call", "id": "c", "name": "f", "args": {"x": 1.5}}],
+            },
+            {"type": "tool", "content": "3", "tool_call_id": "c"},
+            {"type": "ai", "content": "done", "additional_kwargs": {}},
+        ],
+        {"tools": [TOOL]},
+    ),
+    "responses": (
+        "input",
+        [
+            ASKED,
+            {"type": "function_call", "call_id": "c", **CALL},
+            {"type": "function_call_output", "call_id": "c", "output": "3"},
+            DONE,
+        ],
+        {"tools": [{"type": "function", **FUNCTION}]},
+    ),
+    "llama-factory": (
+        "messages",
+        [
+            ASKED,
+            DONE | {"content": [{"type": "tool_call", "value": json.dumps(CALL)}]},
+            {"role": "tool", "content": [{"type": "text", "value": "3"}]},
+            DONE,
+        ],
+        {"tools": json.dumps([TOOL])},
+    ),
+    "bedrock": (
+        "messages",
+        [
+            ASKED,
+            DONE | {"content": [{"toolUse": {"toolUseId": "c", "name": "f", "input": {"x": 1.5}}}]},
+            ASKED | {"content": [{"toolResult": {"toolUseId": "c", "content": [{"text": "3"}]}}]},
+            DONE,
+        ],
+        {"toolConfig": {"tools": [{"toolSpec": {"name": "f", "inputSchema": {"json": SCHEMA}}}]}},
+    ),
+    "vercel": (
+        "messages",
+        [
+            ASKED,
+            DONE | {"content": [{"type": "tool-call", "toolName": "f", "args": {"x": 1.5}}]},
+            {"role": "tool", "content": [{"type": "tool-result", "toolName": "f", "result": 3}]},
+            DONE,
+        ],
+        {"tools": [FUNCTION]},
+    ),
 }
 
 
@@ -89,6 +155,8 @@ def test_a_replys_text_and_calls_in_turns_of_their_own_are_one_reply(save):
     [
         ([DONE | {"function_call": CALL | {"arguments": "{x"}}], [], "broken tool call: the arg"),
         ([{"role": "function_call", "content": "f(1)"}], [], "broken tool call: expected JSON"),
+        ([DONE | {"tool_calls": [{"name": "f", "kw": {"x": 1}}]}], [], "broken tool call: 'f' has"),
+        ([DONE | {"content": [{"type": "web_search", "id": "s"}]}], [], "unsupported content part"),
         ([CALLING], "f", "broken tools: 'tools'"),
         ([RESULT, DONE], [], "tool result without a call"),
         ([ASKED | {"function_call": CALL}, DONE], [], "misplaced tool call"),
@@ -97,6 +165,25 @@ def test_a_replys_text_and_calls_in_turns_of_their_own_are_one_reply(save):
 def test_bad_tool_use_is_refused_with_its_row(save, check, turns, tools, cause):
     problems = check(save({"messages": [ASKED, *turns], "tools": tools})).problems
     assert f"train.jsonl row 1: {cause}" in "\n".join(problems)
+
+
+def test_the_nulls_that_arrow_adds_are_no_arguments_and_those_in_json_are(save):
+    def row(arguments):
+        tool = {"name": "f", "parameters": {"properties": {k: {"type": "x"} for k in arguments}}}
+        call = {"name": "f", "arguments": arguments}
+        return {"messages": [ASKED, DONE | {"tool_calls": [call]}], "tools": [tool]}
+
+    rows = [row({"room": "den"}), row({"minutes": 5})]
+    clean, table = read(file := save(*rows)).checksum, pa.Table.from_pylist(rows)
+    pq.write_table(table, file.with_suffix(".parquet"))
+    assert read(file.with_suffix(".parquet")).checksum == clean
+    assert read(save(*table.to_pylist())).checksum == clean
+    assert '"room": null' in next(iter(read(save(row({"room": None}))))).answers[0]
+
+
+def test_the_advice_for_a_result_without_a_call_names_its_speaker(save, follow):
+    file = save({"messages": [ASKED, DONE, {"role": "observation", "content": "3"}, DONE]})
+    assert follow(file, "without a call")["samples"][0]["question"] == "3"
 
 
 def test_only_real_tools_and_calls_change_a_checksum(save):

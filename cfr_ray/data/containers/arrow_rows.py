@@ -7,6 +7,7 @@ from typing import IO, Any
 import pyarrow as pa
 
 from cfr_ray.data.containers.base import Numbered
+from cfr_ray.data.containers.label_names import named, names_in
 from cfr_ray.data.fields.columns import Columns, plain
 from cfr_ray.errors import DataError
 
@@ -40,27 +41,14 @@ def arrow_rows(file: IO[bytes], columns: Columns) -> Iterator[Numbered]:
 def _rows(schema: Any, batches: Iterable[Any], columns: Columns) -> Iterator[Numbered]:
     described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     features = described.get("info", {}).get("features", {})
-    classes = {name: names for name in schema.names if (names := _classes(features.get(name)))}
+    classes = {name: names for name in schema.names if (names := names_in(features.get(name)))}
     read = [name for name in schema.names if plain(name) not in columns.ignored]
     unread = dict.fromkeys(schema.names)
     pieces = (b.slice(at, _BATCH) for b in batches for at in range(0, len(b), _BATCH))
     for number, row in enumerate((row for p in pieces for row in p.select(read).to_pylist()), 1):
-        for name in classes.keys() & row.keys():
-            row[name] = _named(row[name], classes[name])
-        yield number, unread | row
-
-
-def _classes(feature: Any) -> dict[int, str]:
-    """A ClassLabel's names, also where it is a list's item."""
-    if isinstance(feature, list) and feature:
-        return _classes(feature[0])
-    if not isinstance(feature, dict):
-        return {}
-    names = feature.get("names")
-    return dict(enumerate(names)) if isinstance(names, list) else _classes(feature.get("feature"))
-
-
-def _named(value: Any, classes: dict[int, str]) -> Any:
-    if isinstance(value, list):
-        return [_named(item, classes) for item in value]
-    return classes.get(value) if isinstance(value, int) else value  # Unlabelled rows hold -1.
+        try:
+            labels = {k: named(row[k], classes[k], columns) for k in classes.keys() & row.keys()}
+        except DataError as error:
+            yield number, error
+        else:
+            yield number, unread | row | labels

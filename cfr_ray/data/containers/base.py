@@ -17,5 +17,12 @@ class Unread:
     example: str
 
 
-Numbered = tuple[int, dict[str, Any] | DataError | Unread]
+@dataclass(frozen=True, slots=True)
+class Notice:
+    """A warning about how a whole source is read."""
+
+    text: str
+
+
+Numbered = tuple[int | str, dict[str, Any] | DataError | Unread | Notice]
 """A row's number, and its fields or what is wrong with it."""

@@ -7,8 +7,9 @@ from typing import IO
 from cfr_ray.data.containers import compression
 from cfr_ray.data.containers.arrow_rows import arrow_rows, parquet_rows
 from cfr_ray.data.containers.base import Numbered
+from cfr_ray.data.containers.csv_rows import csv_rows
 from cfr_ray.data.containers.json_rows import json_rows
-from cfr_ray.data.containers.table_rows import csv_rows, xlsx_rows
+from cfr_ray.data.containers.xlsx_rows import xlsx_rows
 from cfr_ray.data.fields.columns import Columns
 from cfr_ray.data.location import Location
 
@@ -41,6 +42,11 @@ def is_data(file: Location) -> bool:
 def has_only_text(file: Location) -> bool:
     """Whether its format cannot tell a list from its spelling."""
     return compression.unpacked_name(file).suffix in (".csv", ".tsv", ".xlsx")
+
+
+def pads_with_nulls(file: Location) -> bool:
+    """Whether its format gives all objects in a column the same keys."""
+    return compression.unpacked_name(file).suffix in (".parquet", ".arrow", ".feather")
 
 
 def file_rows(file: Location, columns: Columns) -> Iterator[Numbered]:

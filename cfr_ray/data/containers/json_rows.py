@@ -104,6 +104,8 @@ def _numbered(values: Iterator[Any]) -> Iterator[Numbered]:
 
 
 def _fields(value: object) -> dict[str, Any] | DataError:
+    if isinstance(value, DataError):
+        return value
     if not isinstance(value, dict):
         return DataError("not a row: expected an object with keys, such as question and answer")
     try:

@@ -1,99 +1,57 @@
-"""Rows of CSV, TSV and xlsx files."""
+"""From a table's cells to its header, and the rows under that."""
 
-import csv
-import datetime
-import re
-import zipfile
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
-from typing import IO, Any, TextIO
+from itertools import chain, islice
+from typing import NamedTuple
 
-from cfr_ray.data.containers.base import MAX_ROW_CHARACTERS, Numbered, Unread
+from cfr_ray.data.advice import quoted
+from cfr_ray.data.containers.base import Numbered, Unread
 from cfr_ray.data.fields.columns import Columns, plain
 from cfr_ray.errors import DataError
 
-MAX_WORKBOOK_BYTES = 2**31
 _HEADER_WITHIN = 30
 Cells = Sequence[str] | DataError
 
 
-def csv_rows(text: TextIO, columns: Columns) -> Iterator[Numbered]:
-    csv.field_size_limit(MAX_ROW_CHARACTERS)
-
-    def cells(separator: str) -> Iterator[Cells]:
-        text.seek(0)
-        lines = (line.removeprefix("\ufeff") for line in iter(text.readline, ""))
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-        while True:
-            try:
-                yield next(reader)
-            except StopIteration:
-                return
-            except csv.Error as error:
-                yield DataError(f"broken quotes or oversized cell: {error}")
-
-    separator = max(",\t;|", key=lambda each: _header(cells(each), columns)[:2])
-    return _under_header(cells(separator), _header(cells(separator), columns), columns)
+class Header(NamedTuple):
+    roles: int = 0
+    """How many roles, such as question and answer, its names stand for."""
+    number: int = 0
+    names: Sequence[str] = ()
 
 
-def xlsx_rows(file: IO[bytes], columns: Columns) -> Iterator[Numbered]:
-    import openpyxl
-
-    try:
-        parts = zipfile.ZipFile(file).infolist()
-        if sum(part.file_size for part in parts) > MAX_WORKBOOK_BYTES:
-            raise DataError("workbook too large: over 2 GiB unpacked. Save it as CSV")
-        book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-    except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
-        raise DataError(f"not an xlsx workbook: {error}") from None
-
-    def cells(sheet: Any) -> Iterator[Cells]:
-        sheet.reset_dimensions()  # Some programs write a wrong size, which would hide rows.
-        for row in sheet.iter_rows():
-            errors = [cell.value for cell in row if cell.data_type == "e"]
-            yield DataError(f"formula error: {errors[0]}") if errors else [*map(_shown, row)]
-
-    sheets = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-    headers = {sheet: _header(cells(sheet), columns) for sheet in sheets}
-    most = max(header[0] for header in headers.values())
-    best = [sheet for sheet in sheets if headers[sheet][0] == most]
-    if most and len(best) > 1:
-        names = " and ".join(repr(sheet.title) for sheet in best)
-        raise DataError(f"several sheets hold rows: {names}. Save each as its own file")
-    for sheet in book.worksheets:
-        if sheet is not best[0] and headers.get(sheet, (1,))[0]:
-            yield 0, Unread("other sheets", repr(sheet.title))
-    for part in parts:
-        if part.filename.startswith("xl/media/"):
-            yield 0, Unread("pictures inside the workbook (give their paths)", part.filename)
-    yield from _under_header(cells(best[0]), headers[best[0]], columns)
-
-
-def _header(rows: Iterable[Cells], columns: Columns) -> tuple[int, int, int, Sequence[str]]:
-    """Find the first row that names the most roles: their count, its width, number and cells.
+def find_header(rows: Iterable[Cells], columns: Columns) -> Header:
+    """Find the first row that names the most roles.
 
     If none names any, it is the first of those with the most cells filled.
     """
-    best: tuple[int, int, int, Sequence[str]] = (0, 0, 0, ())
+    best = Header()
     filled = ((n, row) for n, row in enumerate(rows, 1) if isinstance(row, DataError) or any(row))
     for number, row in islice(filled, _HEADER_WITHIN):
         if not isinstance(row, DataError):
             roles = columns.count_roles(row)
-            fuller = not best[0] and sum(map(bool, row)) > sum(map(bool, best[3]))
-            if roles > best[0] or fuller:
-                best = (roles, len(row), number, row)
+            is_fuller = not best.roles and _count_names(row) > _count_names(best.names)
+            if roles > best.roles or is_fuller:
+                best = Header(roles, number, row)
     return best
 
 
-def _under_header(
-    rows: Iterable[Cells], header: tuple[int, int, int, Sequence[str]], columns: Columns
-) -> Iterator[Numbered]:
-    _, _, header_number, names = header
-    if not names:
+def _count_names(row: Sequence[str]) -> int:
+    """pandas leaves the first cell of a header empty, above its index."""
+    is_indexed = len(row) > 2 and not row[0] and all(row[1:])
+    return sum(map(bool, row)) + is_indexed
+
+
+def table_rows(rows: Iterable[Cells], header: Header, columns: Columns) -> Iterator[Numbered]:
+    if not header.names:
         return
+    numbered = enumerate(rows, 1)
+    yield from _above_header([*islice(numbered, header.number)][:-1], header)
+    first = [*islice(numbered, _HEADER_WITHIN)]
+    names = ["", *header.names] if _has_bare_index(first, header) else header.names
     width = max((index for index, name in enumerate(names, 1) if name.strip()), default=0)
     keys, repeated = _keys(names[:width], columns), [*map(plain, names)]
-    for number, row in islice(enumerate(rows, 1), header_number, None):
+    for number, row in chain(first, numbered):
         if isinstance(row, DataError):
             yield number, row
         elif any(cell.strip() for cell in row[width:]):
@@ -105,6 +63,38 @@ def _under_header(
             yield number, dict.fromkeys(keys, "") | dict(zip(keys, row, strict=False))
 
 
+def _above_header(rows: list[tuple[int, Cells]], header: Header) -> Iterator[Numbered]:
+    """A title is left out. A row as full as the header is refused, and any other is reported."""
+    names = _filled(header.names)
+    last_gap = max((n for n, row in rows if isinstance(row, list) and not any(row)), default=0)
+    for number, row in rows:
+        if isinstance(row, DataError):
+            yield number, Unread("rows above the header", f"row {number} ({row})")
+        elif len(cells := _filled(row)) < 2:
+            continue
+        elif len(cells) < len(names) or number < last_gap or cells[0].endswith(":"):
+            yield number, Unread("rows above the header", f"row {number} ({quoted(cells)})")
+        else:
+            message = (
+                f"data above the header: this row holds {quoted(cells)}, and row {header.number} "
+                f"is taken for the header ({quoted(names)}). Put a header in the first row"
+            )
+            yield number, DataError(message)
+
+
+def _filled(cells: Sequence[str]) -> list[str]:
+    return [cell.strip() for cell in cells if cell.strip()]
+
+
+def _has_bare_index(rows: list[tuple[int, Cells]], header: Header) -> bool:
+    """Whether each row starts with its own number, for which the header has no cell."""
+    filled = [row for _, row in rows if not isinstance(row, DataError) and any(row)]
+    if len(filled) < 2 or not all(len(row) == len(header.names) + 1 and row[-1] for row in filled):
+        return False
+    numbers = [row[0] for row in filled]
+    return any(numbers == [str(start + n) for n in range(len(filled))] for start in (0, 1))
+
+
 def _keys(names: Sequence[str], columns: Columns) -> list[str]:
     """A column with no name, or with an earlier one's, is known by its position."""
     keys: dict[str, None] = {}
@@ -113,22 +103,3 @@ def _keys(names: Sequence[str], columns: Columns) -> list[str]:
             raise DataError(f"two candidates for the {min(roles)}: {name!r} is given twice")
         keys[f"column {position}" if name in keys or not name.strip() else name] = None
     return list(keys)
-
-
-def _shown(cell: Any) -> str:
-    """A cell's text as it was typed. A spreadsheet keeps 007 as 7 with the format 000."""
-    value = cell.value
-    if value is None or isinstance(value, str):
-        return value or ""
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, datetime.datetime):
-        return str(value.date() if value.time() == datetime.time() else value)
-    if not isinstance(value, int | float):
-        return str(value)
-    if not (form := re.fullmatch(r"(#,##)?(0+)(?:\.(0+))?(%?)", cell.number_format)):
-        return f"{value:.15g}"
-    grouped, digits, decimals, percent = (group or "" for group in form.groups())
-    width = len(digits) + (len(decimals) + 1 if decimals else 0)
-    number = value * 100 if percent else value
-    return f"{number:0{width}{',' if grouped else ''}.{len(decimals)}f}{percent}"

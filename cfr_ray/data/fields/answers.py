@@ -7,9 +7,19 @@ from typing import Any
 
 from cfr_ray.data.advice import setting
 from cfr_ray.data.fields.columns import plain
+from cfr_ray.data.fields.ignored_keys import LABEL_NAMES, list_inner
 from cfr_ray.data.fields.row import Row
-from cfr_ray.data.fields.values import is_empty, is_number, json_text, parsed, text_of, truth
+from cfr_ray.data.fields.values import (
+    is_empty,
+    is_number,
+    json_text,
+    listed,
+    parsed,
+    text_of,
+    truth,
+)
 from cfr_ray.data.labels import OUT_OF_SCOPE, SEPARATOR, joined_labels, key_of, labels_in
+from cfr_ray.data.problems import ColumnError
 from cfr_ray.errors import DataError
 
 _LABELS = re.compile("(labels?|tags|categories|classes|intents|topics|findings)$")
@@ -22,22 +32,27 @@ def answers_of(row: Row, key: str, rename: Callable[[Any], Any]) -> tuple[str, .
     value, lists, what = row.use("answer", key), row.settings.lists, f"answer {key!r}"
     if isinstance(value, str) and value[:1] == "[" and _spells_a_list(row, key, value):
         value = parsed(value)
+    if value == []:  # Where a list holds answers or labels, an empty one holds none.
+        is_answer = lists == "json" or (lists == "auto" and not plain(key).endswith("answers"))
+        return ("[]",) if is_answer else ()
     if lists != "json":
-        value = _without_spans(value)
+        value = _without_spans(row, key, value)
     if lists == "labels" and isinstance(value, str):
         value = re.split("[,;|]", value)
     if not isinstance(value, list | dict):
         return (text,) if (text := text_of(rename(value), what)) else ()
-    if value and is_empty(value):
+    if isinstance(value, list) and is_empty(value) and not _is_structure(row, key, value):
         return ()
+    if _is_multi_hot(row, key, value):
+        value = _multi_hot_names(row, key, list(value))
     if lists == "json" or isinstance(value, dict) or _is_structure(row, key, value):
         return (json_text(value, what),)
     texts = [text for item in value if (text := text_of(rename(item), what))]
     if lists == "labels":
-        return (_several_labels(row, key, texts),) if texts else ()
+        return (several_labels(row, texts),) if texts else ()
     counts = Counter(texts)
     if lists == "auto" and 1 < len(texts) == len(counts) and _LABELS.search(plain(key)):
-        raise DataError(
+        raise ColumnError(
             f"several labels: {key!r} holds {len(texts)}. Pass {setting('lists', 'labels')} to "
             "learn them all. If any one of them is right, set it to accepted"
         )
@@ -56,9 +71,38 @@ def in_or_out_of_scope(row: Row, accepted: tuple[str, ...]) -> tuple[str, ...]:
     return (OUT_OF_SCOPE,)
 
 
-def _several_labels(row: Row, key: str, labels: list[str]) -> str:
-    if len(labels) > 2 and set(labels) <= {"0", "1"}:
-        raise DataError(f"multi-hot labels: {key!r} holds zeros and ones. List the labels' names")
+def _is_multi_hot(row: Row, key: str, value: Any) -> bool:
+    """Whether it has a 0 or a 1 for each label. The numbers of two labels may be 0 and 1 too."""
+    lists = row.settings.lists
+    if not (lists == "labels" or (lists == "auto" and _LABELS.search(plain(key)))):
+        return False
+    flags = [*map(truth, value)] if isinstance(value, list) else []
+    is_pair = lists == "auto" and len(flags) == 2
+    return None not in flags and (is_pair or len(flags) > len(set(flags)))
+
+
+def _multi_hot_names(row: Row, key: str, flags: list[Any]) -> list[Any]:
+    """The labels that are marked, where another key lists the names of all."""
+    lists = {k: listed(row.fields[k]) for k in row.others() if LABEL_NAMES.fullmatch(plain(k))}
+    for other, names in lists.items():
+        if len(names) == len(flags) and row.settings.lists == "labels":
+            row.use("answer", other)
+            return [name for name, flag in zip(names, flags, strict=True) if truth(flag)]
+    text = f"multi-hot labels: {key!r} holds a 0 or a 1 for each label"
+    as_labels = setting("lists", "labels")
+    for other, names in lists.items():
+        if len(names) == len(flags):
+            raise ColumnError(f"{text}. Pass {as_labels} to learn their names from {other!r}")
+        if len(names) == sum(map(bool, map(truth, flags))):
+            advice = f"{setting('columns.answer', other)} {as_labels}"
+            raise ColumnError(f"{text}. Pass {advice} to learn their names")
+    raise ColumnError(
+        f"{text}, and no names. Pass {setting('lists', 'json')} to learn the list as it is. To "
+        "learn the labels, list their names in its place, or give each label a column"
+    )
+
+
+def several_labels(row: Row, labels: list[str]) -> str:
     if any(SEPARATOR in label for label in labels):
         row.warn("comma", "a comma and a space divide labels, so within one the space is dropped")
     return joined_labels(re.sub(", +", ",", label) for label in labels)
@@ -71,13 +115,16 @@ def _spells_a_list(row: Row, key: str, text: str) -> bool:
     return row.cells and text.startswith(("['", "[{'"))
 
 
-def _without_spans(value: Any) -> Any:
+def _without_spans(row: Row, key: str, value: Any) -> Any:
     """VQA lists {"answer": …}, and SQuAD gives each text with its position."""
     if isinstance(value, list):
-        return [_without_spans(item) if isinstance(item, dict) else item for item in value]
+        return [
+            _without_spans(row, key, each) if isinstance(each, dict) else each for each in value
+        ]
     if isinstance(value, dict):
-        keys = [key for key in value if not _BESIDE_AN_ANSWER.fullmatch(plain(key))]
+        keys = [name for name in value if not _BESIDE_AN_ANSWER.fullmatch(plain(name))]
         if keys == ["answer"] or (keys == ["text"] and len(value) > 1):
+            list_inner(row, key, value, keys)
             return value[keys[0]]
     return value
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from string import Formatter
+from typing import Any
 
 from cfr_ray.config.settings import DataSettings
 
@@ -29,6 +30,8 @@ _OTHERWISE = {
     "system": "system_prompt system_message system_instruction sys_prompt",
     "split": "data_split is_test is_train",
 }
+# These often stand beside a question or an answer, so they count only where nothing else does.
+_LAST_RESORT = {"question": ("sentence", "utterance"), "answer": ("intent", "intents")}
 
 
 @lru_cache(4096)
@@ -45,8 +48,9 @@ _ROLE, _OTHER_ROLE = _by_name(_USUAL), _by_name(_OTHERWISE)
 
 
 class Columns:
-    def __init__(self, settings: DataSettings) -> None:
-        self.settings = settings
+    def __init__(self, settings: DataSettings, answer_keys: tuple[str, ...] = ()) -> None:
+        """`answer_keys` are those under which the source's own reader puts the answer."""
+        self.settings, self._answer_keys = settings, answer_keys
         self.mapped = {str(role): names for role, names in settings.columns.items()}
         self.ignored = {*map(plain, settings.ignore)}
         self.template = [each[:2] for each in Formatter().parse(settings.template or "")]
@@ -77,9 +81,25 @@ class Columns:
             found.setdefault(_OTHER_ROLE[name], [by_name[name]])
         if {"chosen", "rejected"} <= by_name.keys() and "answer" not in self.mapped:
             found["answer"] = [by_name["chosen"]]
+        if own := [key for key in keys if key in self._answer_keys]:
+            found["answer"] = own
+        if "turns" not in found:
+            self._add_last_resorts(found, by_name)
         if found.get("id"):
             found["id"] = [max(found["id"], key=len)]
         return {role: keys for role, keys in found.items() if keys}
+
+    def _add_last_resorts(self, found: dict[str, list[str]], by_name: dict[str, str]) -> None:
+        is_set = self.settings.question is not None or bool(self.settings.template)
+        for role, names in _LAST_RESORT.items():
+            is_wanted = not is_set if role == "question" else is_set or "question" in found
+            if is_wanted and (keys := [by_name[name] for name in names if name in by_name]):
+                found.setdefault(role, keys)
+
+    def names_several(self, role: str, keys: list[str]) -> bool:
+        """Whether the role's setting lists several keys, of which the row has these."""
+        names = self.mapped.get(role, "")
+        return "," in names and plain(names) not in map(plain, keys)
 
     def _has_other_question(self, present: set[str]) -> bool:
         others = {"question", "prompt", "query", "instruction"}
@@ -98,6 +118,16 @@ class Columns:
             if field and not matching(keys, field) and plain(field) not in self._candidates(keys):
                 return f"data.template names {field!r}, which no row has"
         return None
+
+
+def is_last_resort(key: str) -> bool:
+    return any(plain(key) in names for names in _LAST_RESORT.values())
+
+
+def first_key(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
+    """The key for the first of these plain names that is there and is not null."""
+    present = {plain(key): key for key, value in fields.items() if value is not None}
+    return next((present[name] for name in names if name in present), None)
 
 
 def matching(keys: tuple[str, ...], names: str) -> list[str]:

@@ -1,14 +1,21 @@
 """Reporting the keys that a row leaves out, with a warning for those that seem to matter."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import Any
 
 from cfr_ray.data.advice import setting
 from cfr_ray.data.fields.columns import plain
-from cfr_ray.data.fields.pictures import kind_of_file, pictures_of
+from cfr_ray.data.fields.pictures import is_one_image, kind_of_file, pictures_of, source_key
 from cfr_ray.data.fields.row import Row
-from cfr_ray.data.fields.values import is_empty, is_number, parsed, refuse_repeated, truth
+from cfr_ray.data.fields.values import (
+    FormulaError,
+    is_empty,
+    is_number,
+    parsed,
+    refuse_repeated,
+    truth,
+)
 from cfr_ray.data.image_files import ImageFiles
 from cfr_ray.data.images import SUFFIXES
 from cfr_ray.data.sample import Sample
@@ -16,6 +23,10 @@ from cfr_ray.data.splits import HELD_OUT, kind_of, split_name
 
 _REASONING = re.compile("reason|rationale|explanation|think|thought|solution|cot$|^lecture$")
 _ANSWER = re.compile("(answers?|target|groundtruth|^gt|^labels?)$")
+LABEL_NAMES = re.compile(
+    "(label|class|category|intent|target|answer)s?(text|name|str|string|desc|description)s?"
+    "|class|classes|category|categories|intent|topic|sentiment|emotion"
+)
 _NAME = re.compile(r"\w[\w ./-]{0,60}")
 _REGION = re.compile("box|region|polygon|points?$|objects")
 _PROSE = re.compile(r"\S\s+\S+\s+\S+\s+\S|\s\S+[.?!:]$|[。？！，]")
@@ -63,8 +74,35 @@ def report_inner(row: Row, outer: str, fields: dict[str, Any], keys: Iterable[st
                     row.warn(name, f"{name!r} is ignored. To use it, write it into the question")
 
 
+def list_inner(row: Row, outer: str, fields: dict[str, Any], used: Container[str | None]) -> None:
+    """List an inner object's other keys as ignored, with no warning."""
+    refuse_repeated(fields)
+    for key, value in fields.items():
+        if key not in used and not is_empty(value):
+            row.usage.leave_out(f"{outer}.{key}", has_value=True)
+
+
+def report_image(row: Row, outer: str, value: Any) -> None:
+    """Report what stands beside the images in this value, at any depth."""
+    if isinstance(value, str):
+        value = parsed(value) if value[:1] in ("[", "{") else None
+    for item in value if isinstance(value, list) else [value]:
+        if not isinstance(item, dict):
+            continue
+        if kind_of_file(item) and not is_one_image(item):
+            used = [key for key in item if kind_of_file(item[key]) == "image"]
+            report_inner(row, outer, item, [key for key in item if key not in used])
+        else:
+            used = [source_key(item) or ""]
+            list_inner(row, outer, item, {*used, "type", *["path"] * (used == ["bytes"])})
+        for key in used:
+            report_image(row, f"{outer}.{key}", item.get(key))
+
+
 def _advice(row: Row, key: str, sample: Sample, files: ImageFiles) -> str | None:
     name, value = plain(key), parsed(row.fields[key])
+    if isinstance(value, FormulaError):
+        return f"holds the error {value}. Pass {row.ignoring(key)} if that does not matter"
     if name.startswith("rejected") or (isinstance(value, str) and _is_in(value.strip(), sample)):
         return None
     if (kind := kind_of_file(value)) is not None:
@@ -81,6 +119,9 @@ def _advice(row: Row, key: str, sample: Sample, files: ImageFiles) -> str | None
         return f"reasoning is not learned. Pass {use} to learn it in place of the answer"
     if name == "weight":
         return "every row counts the same. Only a weight of 0 is followed"
+    if LABEL_NAMES.fullmatch(name) and _names_the_number(value, sample):
+        use = setting("columns.answer", key)
+        return f"may name the number that is learned. Pass {use} to learn the name instead"
     if _ANSWER.search(name) and sample.answers:
         if isinstance(value, list) or str(value).strip() in sample.answers:
             return None
@@ -108,6 +149,12 @@ def _is_in(text: str, sample: Sample) -> bool:
         return True
     pieces = (sample.question[:40].partition("\n")[0], *sample.answers[:1])
     return len(pieces[0]) > 12 and all(piece in text for piece in pieces)
+
+
+def _names_the_number(value: Any, sample: Sample) -> bool:
+    name = value[0] if isinstance(value, list) else value
+    is_numbered = bool(sample.answers) and sample.answers[0].replace(", ", "").isdigit()
+    return is_numbered and type(name) is str and not name.strip().isdigit()
 
 
 def _is_prose(value: Any) -> bool:

@@ -2,19 +2,19 @@
 
 import re
 
-from cfr_ray.data.advice import quoted, setting
+from cfr_ray.data.advice import quoted
+from cfr_ray.data.fields.column_survey import Column, Survey
 from cfr_ray.data.fields.columns import matching, plain
 from cfr_ray.data.fields.row import Row
 from cfr_ray.errors import DataError
 
-NO_ANSWER = "no answer"
-_SENTENCE = re.compile("[ ?\uff1f]")
-_NEVER = re.compile("^rejected|(id|idx|index)$")
-_LIKELY = re.compile("answer|correct|decision|label|class|truth")
+NO_ANSWER, NO_QUESTION = "no answer", "no question"
+_ID = re.compile(r"(?i:(?:^|[\W_])(?:id|idx|index|uid|uuid|guid|qid))$|[a-z]I[dD]$")
+_PANDAS_INDEX = re.compile(r"unnamed:\d.*|(index)?level\d")
 
 
 def missing(row: Row, *, question: bool, answer: bool, has_images: bool) -> DataError:
-    """Its advice guesses that the longest column is the question, and the last the answer."""
+    """Say what the row lacks, and survey its columns. Advice waits until all rows are seen."""
     role = "question" if question else "answer"
     kind = f"no {role}"
     if keys := row.columns.candidates(tuple(row.fields)).get(role):
@@ -22,31 +22,26 @@ def missing(row: Row, *, question: bool, answer: bool, has_images: bool) -> Data
     text = f"{kind}: the row has {quoted(row.fields) or 'no keys'}"
     if row.cells and any(key.endswith("?") and " " in key for key in row.fields):
         return DataError(f"{text}, which look like a row. Add a header that names the columns")
-    spare = [key for key in row.others() if not _NEVER.search(plain(key))]
-    likely = [key for key in row.others() if _LIKELY.search(plain(key))]
-    advice = []
-    if question:
-        texts = [key for key in spare if isinstance(row.fields[key], str)]
-        asks = max(texts, key=lambda k: ("?" in row.fields[k], len(row.fields[k])), default=None)
-        only_labels = has_images and (
-            asks is None or not _SENTENCE.search(row.fields[asks].strip())
+    keys = free_keys(row)
+    is_captioned = has_images and not question and not keys
+    captions = matching(tuple(row.fields), "text") if is_captioned else []
+    has = {"image": has_images, "options": "options" in row.usage.used, "caption": captions}
+    row.usage.survey.add(
+        Survey(
+            rows=1,
+            lacking={name for name, lacks in (("question", question), ("answer", answer)) if lacks},
+            beside={name for name in has if has[name]},
+            columns={key: Column.of(row.fields[key]) for key in keys or captions},
         )
-        if only_labels or (has_images and answer and len(spare) == 1):
-            advice.append(setting("question", "What is this?"))
-        elif asks is not None:
-            advice.append(setting("columns.question", asks))
-            spare.remove(asks)
-    elif has_images and not spare and (caption := matching(tuple(row.fields), "text")):
-        advice, spare = [setting("question", "Describe the image.")], caption
-    if answer and (guess := likely[:1] or _naming_an_option(row, spare) or spare[-1:]):
-        advice.append(setting("columns.answer", guess[0]))
-    if advice:
-        text += f". Pass {' '.join(advice)} if that fits"
-    if question and has_images:
-        text += ". To classify images with no question, use the preset cpu-lear"
+    )
     return DataError(text)
 
 
-def _naming_an_option(row: Row, keys: list[str]) -> list[str]:
-    has_options = "options" in row.usage.used
-    return [key for key in keys if has_options and len(str(row.fields[key])) == 1][:1]
+def free_keys(row: Row) -> list[str]:
+    """The unused keys that could hold a question or an answer, which ids and indexes cannot."""
+
+    def is_index(key: str) -> bool:
+        is_unnamed = key == "column 1" and str(row.fields[key]).isdigit()
+        return is_unnamed or bool(_PANDAS_INDEX.fullmatch(plain(key)) or _ID.search(key))
+
+    return [key for key in row.others() if not (is_index(key) or plain(key).startswith("rejected"))]

@@ -8,6 +8,7 @@ from typing import Any
 
 from cfr_ray.data.advice import setting
 from cfr_ray.data.fields.columns import plain
+from cfr_ray.data.fields.ignored_keys import list_inner
 from cfr_ray.data.fields.row import Row
 from cfr_ray.data.fields.usage import Usage
 from cfr_ray.data.fields.values import is_empty, is_number, parsed, text_of
@@ -91,9 +92,11 @@ def options_of(row: Row) -> Options | None:
         return _from_columns(row)
     value = parsed(row.fields[key])
     if isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
-        value = {name: [item.get(name) for item in value] for name in value[0]}
+        names = dict.fromkeys(name for item in value for name in item)
+        value = {name: [item.get(name) for item in value] for name in names}
     if isinstance(value, dict):
         if isinstance(value.get("text"), list) and isinstance(value.get("label"), list):
+            list_inner(row, key, value, {"text", "label"})
             value = dict(zip(map(str, value["label"]), value["text"], strict=False))
         if not all(len(str(label)) <= 2 for label in value):
             return None

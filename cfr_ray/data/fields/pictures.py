@@ -69,6 +69,11 @@ def is_one_image(fields: dict[str, Any]) -> bool:
     )
 
 
+def source_key(fields: dict[str, Any]) -> str | None:
+    """The key under which an image's object holds its bytes or its path."""
+    return next((key for key in _SOURCE if fields.get(key)), None)
+
+
 def _paths(value: Any) -> list[Any]:
     """A cell may list several, as in `a.png; b.png`."""
     if not isinstance(value, str) or len(value) > _MAX_PATH:
@@ -81,7 +86,7 @@ def picture_of(value: Any) -> Picture:
     while isinstance(value, dict):
         if isinstance(value.get("bytes"), bytes):
             return Picture(value.get("path") or _EMBEDDED, value["bytes"])
-        value = next(filter(None, map(value.get, _SOURCE)), None)
+        value = value.get(source_key(value))
     if isinstance(value, bytes):
         return Picture(_EMBEDDED, value)
     if not (path := text_of(value, "image")):

@@ -1,22 +1,30 @@
 """A row's fields while they are read. Whatever no reader takes is reported as ignored."""
 
-from collections.abc import Iterable
 from typing import Any
 
 from cfr_ray.data.advice import quoted, setting
+from cfr_ray.data.fields.column_survey import example
 from cfr_ray.data.fields.columns import Columns, plain
 from cfr_ray.data.fields.usage import Usage
-from cfr_ray.data.fields.values import is_empty
+from cfr_ray.data.fields.values import FormulaError, is_empty, without_nulls
+from cfr_ray.data.problems import ColumnError
 from cfr_ray.errors import DataError
 
 
 class Row:
     def __init__(
-        self, fields: dict[str, Any], columns: Columns, usage: Usage, place: str, *, cells: bool
+        self,
+        fields: dict[str, Any],
+        columns: Columns,
+        usage: Usage,
+        place: str,
+        *,
+        cells: bool,
+        padded: bool = False,
     ) -> None:
-        """With `cells`, it is from a table whose values are all text."""
+        """With `cells`, all its values are text. With `padded`, Arrow has added nulls to it."""
         self.fields, self.columns, self.usage, self.place = fields, columns, usage, place
-        self.settings, self.cells = columns.settings, cells
+        self.settings, self.cells, self.padded = columns.settings, cells, padded
         self._candidates = columns.candidates(tuple(fields))
         self._used: set[str] = set()
 
@@ -31,7 +39,7 @@ class Row:
         if len(keys) > 1:
             keys = [key for key in keys if not is_empty(self.fields[key])] or keys[:1]
             if any(self.fields[key] != self.fields[keys[0]] for key in keys):
-                raise two_candidates(role, keys)
+                raise self._two_candidates(role, keys)
         return keys[0] if keys else None
 
     def take(self, role: str) -> Any:
@@ -41,7 +49,21 @@ class Row:
     def use(self, role: str, key: str) -> Any:
         self._used.add(key)
         self.usage.used.setdefault(role, {})[key] = None
-        return self.fields[key]
+        if isinstance(value := self.fields[key], FormulaError):
+            raise DataError(f"formula error: {value} in {key!r}")
+        return value
+
+    def unpadded(self, key: str, value: Any) -> Any:
+        """A value from within this key, without Arrow's nulls. Those in JSON text are meant."""
+        is_padded = self.padded and not isinstance(self.fields[key], str)
+        return without_nulls(value) if is_padded else value
+
+    def sharing(self, shared: dict[str, Any], inner: dict[str, Any]) -> dict[str, Any]:
+        """An inner row with these keys of this one. Report those that its own keys hide."""
+        for key in shared.keys() & inner.keys():
+            if shared[key] != inner[key] and not is_empty(shared[key]):
+                self.usage.leave_out(key, has_value=True)
+        return shared | inner
 
     def unused(self) -> list[str]:
         return [key for key in self.fields if key not in self._used]
@@ -65,10 +87,9 @@ class Row:
         """The setting that leaves these keys out as well."""
         return setting("ignore", *self.settings.ignore, *keys)
 
-
-def two_candidates(role: str, keys: Iterable[str]) -> DataError:
-    first, *others = keys
-    return DataError(
-        f"two candidates for the {role}: {first!r} and {quoted(others)}. "
-        f"Pass {setting(f'columns.{role}', first)} to choose the first"
-    )
+    def _two_candidates(self, role: str, keys: list[str]) -> ColumnError:
+        uses = {key: f"to use {key!r} (such as {example(self.fields[key])})" for key in keys}
+        choices = ", or ".join(f"{setting(f'columns.{role}', key)} {uses[key]}" for key in keys)
+        return ColumnError(
+            f"two candidates for the {role}: {keys[0]!r} and {quoted(keys[1:])}. Pass {choices}"
+        )

@@ -6,8 +6,8 @@ from functools import lru_cache
 
 from cfr_ray.data.advice import quoted, setting
 from cfr_ray.data.fields.columns import plain
-from cfr_ray.data.fields.ignored_keys import report_inner
-from cfr_ray.data.fields.pictures import is_one_image, kind_of_file, not_an_image, pictures_of
+from cfr_ray.data.fields.ignored_keys import report_image
+from cfr_ray.data.fields.pictures import kind_of_file, not_an_image, pictures_of
 from cfr_ray.data.fields.row import Row
 from cfr_ray.data.fields.values import is_empty, truth
 from cfr_ray.data.image_files import ImageFiles
@@ -52,8 +52,7 @@ def keyed_images(row: Row, inline: Sequence[Picture], files: ImageFiles) -> list
     for key in keys:
         if (kind := kind_of_file(row.fields[key])) in ("video", "audio"):
             raise not_an_image(kind, f"{key!r} holds one")
-        if isinstance(value := row.use("image", key), dict) and not is_one_image(value):
-            report_inner(row, key, value, [k for k in value if kind_of_file(value[k]) != "image"])
+        report_image(row, key, row.use("image", key))
     if inline and images:
         if [*map(_file_name, images)] != [*map(_file_name, inline)]:
             raise DataError(

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from cfr_ray.data.advice import quoted
 from cfr_ray.data.call_text import spelled
+from cfr_ray.data.fields.answer_columns import keyed_answers, one_hot_answer
 from cfr_ray.data.fields.answers import (
-    answers_of,
     in_or_out_of_scope,
     rating_of,
     refuse_placeholders,
@@ -14,14 +14,16 @@ from cfr_ray.data.fields.columns import matching, plain
 from cfr_ray.data.fields.linked_images import linked_images
 from cfr_ray.data.fields.missing import NO_ANSWER, missing
 from cfr_ray.data.fields.options import Options, options_of
+from cfr_ray.data.fields.regions import refuse_regions
 from cfr_ray.data.fields.row import Row
 from cfr_ray.data.fields.row_images import keyed_images, refuse_unseen
 from cfr_ray.data.fields.values import any_text, text_of
 from cfr_ray.data.image_files import ImageFiles
 from cfr_ray.data.images import Picture
 from cfr_ray.data.layouts.base import Dialogue, Message
+from cfr_ray.data.layouts.parts import user_message
 from cfr_ray.data.layouts.tool_use import tools_of
-from cfr_ray.data.layouts.turns import history_of, system_of, user_message
+from cfr_ray.data.layouts.turns import history_of, system_of
 from cfr_ray.data.sample import Sample, Turn, conversation
 from cfr_ray.errors import DataError
 
@@ -35,6 +37,8 @@ def to_sample(
     inline = [picture for message in messages for picture in message.images]
     images = keyed_images(row, inline, files) + inline
     images = images or linked_images(row, messages, files)
+    if answers and images and not dialogue.is_conversation:
+        refuse_regions(row)
     tools = tools_of(row, messages)
     last = _take_reply(row, messages, images, must_be_good=answers)
     calling = Turn.of("assistant", [last.text], last.calls) if last and last.calls else None
@@ -47,11 +51,12 @@ def to_sample(
         messages.insert(0, Message("system", [system]))
 
     accepted: tuple[str, ...] = (reply,) if reply else ()
-    if (key := row.key("answer")) is not None:
-        given = answers_of(row, key, options.named_by if options else lambda answer: answer)
-        accepted = tuple(dict.fromkeys(accepted + given))
-    accepted = in_or_out_of_scope(row, accepted)
+    rename = options.named_by if options else lambda answer: answer
+    accepted = tuple(dict.fromkeys(accepted + keyed_answers(row, rename, has_reply=bool(reply))))
     identity = row.take("id")
+    if answers and not accepted and not dialogue.is_conversation:
+        accepted = one_hot_answer(row)
+    accepted = in_or_out_of_scope(row, accepted)
     asked = [message.text for message in messages if message.role == "user"]
     refuse_unseen(row, asked, files, has_images=bool(images))
     if dialogue.lacks_question or (answers and not accepted):

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from cfr_ray.data.fields.column_survey import Survey
+
 _MOST_KEYS = 500
 _ORDER = ("question", "answer", "image", "context", "options", "system", "split")
 
@@ -22,6 +24,12 @@ class Usage:
     """How numbers that answer rows with options were read. See `options.py`."""
     looked_up: set[str] = field(default_factory=set)
     """The keys of which a value was looked for on disk."""
+    split_flags: set[str] = field(default_factory=set)
+    """The keys, such as `is_valid`, that were guessed to flag a split."""
+    survey: Survey = field(default_factory=Survey)
+    """Of the rows that lack a question or an answer."""
+    one_hot: bool = False
+    """Whether columns of zeros and ones were guessed to be the labels of some row."""
 
     def leave_out(self, key: str, *, has_value: bool) -> None:
         if key in self.unused or len(self.unused) < _MOST_KEYS:
@@ -40,6 +48,7 @@ class Usage:
             self.note(topic, *note)
         self.marked += later.marked
         self.option_numbers |= later.option_numbers
+        self.split_flags |= later.split_flags
 
     @property
     def read_as(self) -> dict[str, str]:

@@ -20,6 +20,10 @@ class Number(str):
     """A JSON number that keeps its spelling, so that 1.50 stays 1.50."""
 
 
+class FormulaError(str):
+    """A spreadsheet's cell such as #N/A. It spoils its row only if its column is read."""
+
+
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
@@ -79,6 +83,13 @@ def any_text(value: Any, what: str) -> str:
     if isinstance(value, list) and all(type(item) is str for item in value):
         return "\n\n".join(filter(None, (text_of(item, what) for item in value)))
     return json_text(value, what) if isinstance(value, list | dict) else text_of(value, what)
+
+
+def without_nulls(value: Any) -> Any:
+    """Arrow gives each object in a column the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: without_nulls(each) for key, each in value.items() if each is not None}
+    return [*map(without_nulls, value)] if isinstance(value, list) else value
 
 
 def json_text(value: Any, what: str) -> str:

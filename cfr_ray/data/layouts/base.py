@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from cfr_ray.data.fields.columns import is_last_resort
 from cfr_ray.data.fields.row import Row
 from cfr_ray.data.images import Picture
 from cfr_ray.data.sample import Part, ToolCall
@@ -17,6 +18,8 @@ class Message:
     learned: bool = True
     calls: list[ToolCall] = field(default_factory=list)
     call_id: str = ""
+    speaker: str = ""
+    """For the role `tool`: its name in the file, unless it came as a part of another turn."""
 
     @property
     def text(self) -> str:
@@ -50,4 +53,6 @@ class Layout(Protocol):
 
 def has_question(row: Row) -> bool:
     """Whether a key or a setting gives the question as plain text."""
-    return bool(row.keys("question") or row.settings.template)
+    keys = row.keys("question")
+    is_sure = "question" in row.columns.mapped or not all(map(is_last_resort, keys))
+    return bool((keys and is_sure) or row.settings.template)

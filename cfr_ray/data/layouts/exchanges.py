@@ -6,9 +6,9 @@ from cfr_ray.data.advice import quoted
 from cfr_ray.data.fields.columns import plain
 from cfr_ray.data.fields.ignored_keys import report_inner
 from cfr_ray.data.fields.row import Row
-from cfr_ray.data.fields.values import any_text, listed, text_of
+from cfr_ray.data.fields.values import any_text, json_text, listed, text_of
 from cfr_ray.data.layouts.base import Dialogue, Message, has_question
-from cfr_ray.data.layouts.turns import user_message
+from cfr_ray.data.layouts.parts import user_message
 from cfr_ray.errors import DataError
 
 _PAIRS = (("user", "assistant"), ("human", "assistant"), ("human", "gpt"), ("input", "output"))
@@ -35,7 +35,9 @@ def _messages(row: Row, key: str, exchange: Any) -> list[Message]:
         has = quoted(exchange) if isinstance(exchange, dict) else "no keys"
         raise DataError(f"unreadable conversation: an exchange in {key!r} has {has}")
     asked = user_message(text_of(exchange[pair[0]], "question"))
-    messages = [asked, Message("assistant", [any_text(exchange[pair[1]], "answer")])]
+    reply = exchange[pair[1]]
+    text = json_text(reply, "answer") if reply == [] or isinstance(reply, dict) else None
+    messages = [asked, Message("assistant", [text or any_text(reply, "answer")])]
     if system := text_of(exchange.get("system"), "system prompt"):
         row.use("system", key)
         messages.insert(0, Message("system", [system]))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from cfr_ray.data.fields.columns import is_last_resort
 from cfr_ray.data.fields.row import Row
 from cfr_ray.data.fields.values import refuse_repeated
 from cfr_ray.data.layouts.base import InnerRows
@@ -10,7 +11,7 @@ _MAX_DEPTH = 3
 
 
 def read(row: Row) -> InnerRows | None:
-    if row.keys("question") or row.keys("answer"):
+    if not all(map(is_last_resort, row.keys("question") + row.keys("answer"))):
         return None
     keys = [key for key in row.others() if _holds_rows(row, row.fields[key], _MAX_DEPTH)]
     if not keys:
@@ -19,7 +20,7 @@ def read(row: Row) -> InnerRows | None:
     for item in inner:
         refuse_repeated(item)
     shared = {key: row.fields[key] for key in row.unused()}
-    return [shared | item for item in inner]
+    return [row.sharing(shared, item) for item in inner]
 
 
 def _objects(value: Any) -> list[dict[str, Any]]:

@@ -3,7 +3,8 @@
 from cfr_ray.data.fields.row import Row
 from cfr_ray.data.fields.values import text_of
 from cfr_ray.data.layouts.base import Dialogue, Message
-from cfr_ray.data.layouts.turns import are_turns, read_turns, user_message
+from cfr_ray.data.layouts.parts import user_message
+from cfr_ray.data.layouts.turns import are_turns, read_turns
 
 
 def read(row: Row) -> Dialogue | None:

@@ -3,7 +3,7 @@
 from cfr_ray.data.fields.row import Row
 from cfr_ray.data.fields.values import text_of
 from cfr_ray.data.layouts.base import Dialogue, Message
-from cfr_ray.data.layouts.turns import user_message
+from cfr_ray.data.layouts.parts import user_message
 
 
 def read(row: Row) -> Dialogue:

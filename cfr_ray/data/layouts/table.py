@@ -3,6 +3,7 @@
 from cfr_ray.data.fields.row import Row
 from cfr_ray.data.layouts import (
     conversation,
+    donut,
     exchanges,
     label_studio,
     nested,
@@ -18,6 +19,7 @@ LAYOUTS: dict[str, Layout] = {
     "exchanges": exchanges.read,
     "conversation": conversation.read,
     "label_studio": label_studio.read,
+    "donut": donut.read,
     "nested": nested.read,
     "stem": stem.read,
     "parallel_lists": parallel_lists.read,

@@ -1,56 +1,18 @@
-"""Tools' definitions, calls and results, as OpenAI, Anthropic and ShareGPT files write them."""
+"""Tools' definitions, as OpenAI, Anthropic, Gemini, Bedrock and ShareGPT files write them."""
 
 from collections.abc import Sequence
 from typing import Any
 
 from cfr_ray.data.advice import setting
-from cfr_ray.data.call_text import arguments_of, dumped
-from cfr_ray.data.fields.columns import plain
+from cfr_ray.data.fields.columns import first_key, plain
+from cfr_ray.data.fields.ignored_keys import list_inner
 from cfr_ray.data.fields.row import Row
-from cfr_ray.data.fields.values import is_empty, json_text, listed, parsed, text_of
+from cfr_ray.data.fields.values import is_empty, json_text, listed, parsed
 from cfr_ray.data.layouts.base import Message
-from cfr_ray.data.sample import ToolCall
 from cfr_ray.errors import DataError
 
-_SCHEMA = ("parameters", "input_schema")
-
-
-def is_call_part(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") == "tool_use"
-
-
-def is_result_part(part: Any) -> bool:
-    return isinstance(part, dict) and part.get("type") == "tool_result"
-
-
-def calls_of(value: Any) -> list[ToolCall]:
-    """One call or a list of them, either of which may be JSON text."""
-    return [*map(call_of, listed(value.strip() if isinstance(value, str) else value))]
-
-
-def call_of(value: Any) -> ToolCall:
-    function = parsed(value.get("function") or value) if isinstance(value, dict) else None
-    if not isinstance(function, dict) or not (name := text_of(function.get("name"), "tool's name")):
-        raise DataError(
-            f"broken tool call: expected JSON with a name and arguments, not {str(value)[:80]!r}"
-        )
-    given = (function.get(key) for key in ("arguments", "parameters", "input"))
-    arguments = next((each for each in given if each is not None), "")
-    text = arguments if isinstance(arguments, str) else json_text(arguments, "tool call")
-    call_id = text_of(value.get("id"), "tool call's id")
-    return ToolCall(name, dumped(arguments_of(ToolCall(name, text))), call_id)
-
-
-def result_text(value: Any) -> str:
-    """Text, text parts, or any other structure as JSON."""
-    if not isinstance(value, list | dict):
-        return text_of(value, "tool's result")
-    kinds = [part.get("type") if isinstance(part, dict) else None for part in listed(value)]
-    if isinstance(value, list) and any(kind in ("image", "image_url") for kind in kinds):
-        raise DataError("misplaced image: a tool's result has one, and only a user's turn can")
-    if isinstance(value, list) and kinds and all(kind == "text" for kind in kinds):
-        return "\n".join(text_of(part.get("text"), "tool's result") for part in value)
-    return json_text(value, "tool's result")
+_SCHEMA = ("parameters", "input_schema", "inputSchema", "parametersJsonSchema")
+_WRAPPERS = ("function", "toolspec", "functiondeclarations", "tools")
 
 
 def tools_of(row: Row, messages: Sequence[Message]) -> tuple[str, ...]:
@@ -58,14 +20,17 @@ def tools_of(row: Row, messages: Sequence[Message]) -> tuple[str, ...]:
     _refuse_stray_results(messages)
     called = [call.name for message in messages for call in message.calls]
     tools: dict[str, dict[str, Any]] = {}
-    for key in [key for key in row.spare() if plain(key) in ("tools", "functions")]:
-        value = row.fields[key]
-        given = [*map(parsed, listed(value.strip() if isinstance(value, str) else value))]
-        functions = [found for each in given if (found := _function(each, is_sure=bool(called)))]
+    for key in [key for key in row.spare() if plain(key) in ("tools", "functions", "toolconfig")]:
+        given = _unwrapped(row, key, row.unpadded(key, row.fields[key]))
+        functions = [
+            found
+            for tool, is_wrapped in given
+            if (found := _function(tool, is_sure=is_wrapped or bool(called)))
+        ]
         if len(functions) == len(given):
             row.use("tools", key)
             tools |= {function["name"]: function for function in functions}
-        elif called:
+        elif called and plain(key) != "toolconfig":
             raise DataError(
                 f"broken tools: {key!r} should list JSON objects that each name a function. Fix "
                 f"it, or pass {row.ignoring(key)} to learn the calls without definitions"
@@ -75,18 +40,37 @@ def tools_of(row: Row, messages: Sequence[Message]) -> tuple[str, ...]:
     return tuple(json_text({"type": "function", "function": f}, "tool") for f in tools.values())
 
 
-def _function(tool: Any, *, is_sure: bool) -> dict[str, Any] | None:
+def _unwrapped(row: Row, key: str, value: Any, is_wrapped: bool = False) -> list[tuple[Any, bool]]:
+    """Each definition in the value, and whether a key such as `function` wrapped it."""
+    found = []
+    for item in map(parsed, listed(value.strip() if isinstance(value, str) else value)):
+        wrapper = first_key(item, _WRAPPERS) if isinstance(item, dict) else None
+        if wrapper and item[wrapper] and isinstance(item[wrapper], dict | list):
+            list_inner(row, key, item, {wrapper, "type"})
+            found += _unwrapped(row, key, item[wrapper], is_wrapped=True)
+        else:
+            found.append((item, is_wrapped))
+    return found
+
+
+def _function(function: Any, *, is_sure: bool) -> dict[str, Any] | None:
     """In a row with no calls, a bare name could be a hammer's, so a schema must come with it."""
-    function = tool.get("function") or tool if isinstance(tool, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         return None
-    if not (is_sure or function is not tool or any(key in function for key in _SCHEMA)):
+    if not (is_sure or any(key in function for key in _SCHEMA)):
         return None
     return {
-        "parameters" if key in _SCHEMA else key: parsed(value) if key in _SCHEMA else value
+        "parameters" if key in _SCHEMA else key: _schema(value) if key in _SCHEMA else value
         for key, value in function.items()
         if key != "type" and (isinstance(value, dict) or not is_empty(value))
     }
+
+
+def _schema(value: Any) -> Any:
+    """Bedrock puts it under `json`."""
+    value = parsed(value)
+    is_wrapped = isinstance(value, dict) and value.keys() == {"json"}
+    return parsed(value["json"]) if is_wrapped else value
 
 
 def _refuse_stray_results(messages: Sequence[Message]) -> None:
@@ -95,7 +79,8 @@ def _refuse_stray_results(messages: Sequence[Message]) -> None:
         if message.role != "tool":
             is_awaited = bool(message.calls)
         elif not is_awaited:
-            raise DataError(
-                "tool result without a call: the turn before it calls no tool. If the calls are "
-                f"written as text, make its speaker a user, as with {setting('roles.tool', 'user')}"
-            )
+            text = "tool result without a call: the turn before it calls no tool"
+            if message.speaker:
+                advice = setting(f"roles.{message.speaker}", "user")
+                text += f". If the calls are written as text, pass {advice} to read it as a user's"
+            raise DataError(text)

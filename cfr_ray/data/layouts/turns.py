@@ -1,24 +1,25 @@
 """Turns as chat formats write them: a speaker, and text or a list of parts."""
 
-import re
 from typing import Any
 
 from cfr_ray.config.settings import speaker_name
 from cfr_ray.data.advice import quoted, setting
-from cfr_ray.data.fields.columns import plain
-from cfr_ray.data.fields.ignored_keys import report_inner
-from cfr_ray.data.fields.pictures import kind_of_file, not_an_image, picture_of, pictures_of
+from cfr_ray.data.fields.columns import first_key, plain
+from cfr_ray.data.fields.ignored_keys import list_inner, report_image, report_inner
+from cfr_ray.data.fields.pictures import kind_of_file, not_an_image, pictures_of
 from cfr_ray.data.fields.row import Row
-from cfr_ray.data.fields.values import any_text, is_empty, json_text, listed, parsed, text_of, truth
+from cfr_ray.data.fields.values import any_text, listed, parsed, text_of, truth
 from cfr_ray.data.layouts.base import Message
-from cfr_ray.data.layouts.tool_use import (
-    call_of,
+from cfr_ray.data.layouts.parts import content_message, kind_of_part, user_message
+from cfr_ray.data.layouts.tool_calls import (
+    CALL_ID,
     calls_of,
     is_call_part,
     is_result_part,
+    result_of,
     result_text,
 )
-from cfr_ray.data.sample import split_markers
+from cfr_ray.data.layouts.typed_turns import REASONING, with_role
 from cfr_ray.errors import DataError
 
 _ROLES = {
@@ -38,24 +39,29 @@ _CALLS = ("toolcalls", "functioncall")
 _SPEAKER = ("role", "from", "speaker", "author")
 _CONTENT = ("content", "value", "text", "parts", "message")
 _WEIGHT = ("weight", "loss", "lossweight", "train", "training")
-_IMAGE = ("imageurl", "image", "url", "path", "source", "inlinedata", "filedata", "value")
-_TAG = re.compile(r"<(?:img|image)>([^<>\n]{1,2048})</(?:img|image)>")
 
 
 def are_turns(value: Any) -> bool:
     """Whether it is a turn or a list of turns, which a table's cell may spell as text."""
     if isinstance(value, str):
         value = parsed(value) if value[:1] == "[" else None
-    first = value[0] if isinstance(value, list) and value else value
+    first = with_role(value[0] if isinstance(value, list) and value else value)
     keys = {*map(plain, first)} if isinstance(first, dict) else set()
     return not (keys.isdisjoint(_SPEAKER) or keys.isdisjoint(_CONTENT + _CALLS))
 
 
 def read_turns(row: Row, key: str) -> list[Message]:
-    turns = listed(row.fields[key])
+    turns = [*map(with_role, listed(row.fields[key]))]
     if not all(isinstance(turn, dict) for turn in turns):
         raise DataError(f"unreadable conversation: {key!r} is not a list of turns with roles")
+    if REASONING not in row.settings.roles:
+        thoughts = [turn for turn in turns if turn.get("role") == REASONING]
+        turns = [turn for turn in turns if turn.get("role") != REASONING]
+        report_inner(row, key, {REASONING: thoughts}, [REASONING])
     roles = _roles(row, key, turns)
+    # A user's turn has a key for calls only where the rows went through Arrow on their way here.
+    asked = (turn for turn, role in zip(turns, roles, strict=True) if role == "user")
+    row.padded |= any(turn.get("tool_calls", ()) is None for turn in asked)
     messages: list[Message] = []
     for turn, role in zip(turns, roles, strict=True):
         for message in _messages(row, key, turn, role):
@@ -89,35 +95,20 @@ def system_of(row: Row) -> str:
     if (key := row.key("system")) is None:
         return ""
     value = row.use("system", key)
-    if isinstance(value, dict) and (content := _key(value, _CONTENT)):
+    if isinstance(value, dict) and (content := first_key(value, _CONTENT)):
+        list_inner(row, key, value, {content, first_key(value, _SPEAKER)})
         value = value[content]
-    if isinstance(value, list) and all(isinstance(p, dict) and _kind(p) == "text" for p in value):
-        return _content(row, key, "system", value).text
+    are_objects = isinstance(value, list) and all(isinstance(part, dict) for part in value)
+    if are_objects and all(kind_of_part(part) == "text" for part in value):
+        return content_message(row, key, "system", value).text
     return any_text(value, "system prompt")
-
-
-def user_message(text: str) -> Message:
-    """`<image>` marks an image's place, and `<img>path</img>` also names it."""
-    message, done = Message("user", []), 0
-    for tag in _TAG.finditer(text) if "</im" in text else ():
-        if kind_of_file(tag[1]) == "image" or "://" in tag[1]:
-            message.parts += [*split_markers(text[done : tag.start()]), None]
-            message.images.append(picture_of(tag[1]))
-            done = tag.end()
-    message.parts += split_markers(text[done:])
-    return message
-
-
-def _key(fields: dict[str, Any], names: tuple[str, ...]) -> str | None:
-    present = {plain(key): key for key, value in fields.items() if value is not None}
-    return next((present[name] for name in names if name in present), None)
 
 
 def _roles(row: Row, key: str, turns: list[dict[str, Any]]) -> list[str]:
     known, roles = _ROLES | row.settings.roles, list[str]()
     guessed: dict[str, str] = {}
     for turn in turns:
-        if (speaker := _key(turn, _SPEAKER)) is None:
+        if (speaker := first_key(turn, _SPEAKER)) is None:
             raise DataError(f"unreadable conversation: a turn has {quoted(turn)}, and no role")
         name = speaker_name(turn[speaker])
         if not (role := known.get(name) or _TOOL_ROLES.get(plain(name))):
@@ -132,16 +123,16 @@ def _roles(row: Row, key: str, turns: list[dict[str, Any]]) -> list[str]:
 
 
 def _messages(row: Row, outer: str, turn: dict[str, Any], role: str) -> list[Message]:
-    """Anthropic puts tools' results among the parts of a user's turn."""
-    key = _key(turn, _CONTENT)
+    """Anthropic, Gemini and others put tools' results among the parts of a turn."""
+    key = first_key(turn, _CONTENT)
     if key is None or not isinstance(turn[key], list) or not any(map(is_result_part, turn[key])):
         return [_message(row, outer, turn, role)]
-    messages = []
-    for part in filter(is_result_part, turn[key]):
-        call_id = text_of(part.get("tool_use_id"), "tool call's id")
-        messages.append(Message("tool", [result_text(part.get("content"))], call_id=call_id))
-    rest = [part for part in turn[key] if not is_result_part(part)]
-    return messages + ([_message(row, outer, turn | {key: rest}, role)] if rest else [])
+    messages = [result_of(row, outer, part) for part in turn[key] if is_result_part(part)]
+    if rest := [part for part in turn[key] if not is_result_part(part)]:
+        return [*messages, _message(row, outer, turn | {key: rest}, role)]
+    used = {key, first_key(turn, _SPEAKER)}
+    report_inner(row, outer, turn, [each for each in turn if each not in used])
+    return messages
 
 
 def _tool_use(
@@ -149,34 +140,46 @@ def _tool_use(
 ) -> tuple[Message, set[str | None]]:
     """The turn's content with any calls or result, and the further keys that these took."""
     if role == _CALL:
-        return Message("assistant", [], calls=calls_of(content)), set()
+        return Message("assistant", [], calls=calls_of(row, outer, content)), set()
     if role == "tool":
-        key = _key(turn, ("toolcallid", "callid"))
-        call_id = text_of(turn[key], "tool call's id") if key else ""
-        return Message(role, [result_text(content)], call_id=call_id), {key, "name"}
-    calls = []
-    if isinstance(content, list) and any(map(is_call_part, content)):
-        calls = [call_of(part) for part in content if is_call_part(part)]
-        content = [part for part in content if not is_call_part(part)]
-    message = _content(row, outer, role, content)
+        key = first_key(turn, CALL_ID)
+        message = Message(role, [result_text(row, outer, content)])
+        message.call_id = text_of(turn[key], "tool call's id") if key else ""
+        message.speaker = speaker_name(turn[first_key(turn, _SPEAKER) or ""])
+        return message, {key, "name"}
     keys = [key for key in turn if plain(key) in _CALLS]
-    message.calls = calls + [call for key in keys for call in calls_of(turn[key])]
+    calls = [call for key in keys for call in calls_of(row, outer, turn[key])]
+    pieces = content if isinstance(content, list) else [content]
+    if parts := [part for part in pieces if is_call_part(part)]:
+        content = [part for part in pieces if not is_call_part(part)]
+        # LangChain gives a call both as a part and under `tool_calls`.
+        in_parts = calls_of(row, outer, parts)
+        calls = in_parts + [call for call in calls if not (call.id and call in in_parts)]
+    if role == "assistant" and content == [] and not calls:
+        content = "[]"
+    message = content_message(row, outer, role, content)
+    message.calls = calls
     return message, {*keys}
 
 
 def _message(row: Row, outer: str, turn: dict[str, Any], role: str) -> Message:
-    content, weight, mask = _key(turn, _CONTENT), _key(turn, _WEIGHT), _key(turn, ("masked",))
+    content, weight, mask = (
+        first_key(turn, _CONTENT),
+        first_key(turn, _WEIGHT),
+        first_key(turn, ("masked",)),
+    )
     if content is None and not any(plain(key) in _CONTENT + _CALLS for key in turn):
         raise DataError(f"unreadable conversation: a turn has {quoted(turn)}, and no content")
     message, taken = _tool_use(row, outer, turn, role, None if content is None else turn[content])
     weighs = truth(turn[weight]) if weight else None
     if message.role == "assistant":
         message.learned = weighs is not False and not (mask and truth(turn[mask]))
-    used = {_key(turn, _SPEAKER), content, mask, weight if weighs is not None else None}
+    used = {first_key(turn, _SPEAKER), content, mask, weight if weighs is not None else None}
     others = [key for key in turn if key not in used and key not in taken]
     for key in others[:]:
         if (kind := kind_of_file(turn[key])) == "image":
             pictures = pictures_of(turn[key])
+            report_image(row, f"{outer}.{key}", turn[key])
             message.parts[:0] = [None] * (len(pictures) - message.parts.count(None))
             message.images += pictures
             others.remove(key)
@@ -186,42 +189,3 @@ def _message(row: Row, outer: str, turn: dict[str, Any], role: str) -> Message:
         row.use("image", outer)
     report_inner(row, outer, turn, others)
     return message
-
-
-def _content(row: Row, outer: str, role: str, content: Any) -> Message:
-    pieces: list[Any] = content if isinstance(content, list) else [content]
-    kinds = [*map(_kind, pieces)]
-    if role == "assistant" and None in kinds and isinstance(content, list | dict):
-        return Message(role, [json_text(content, "answer")])
-    message = Message(role, [])
-    for piece, kind in zip(pieces, kinds, strict=True):
-        if kind in ("video", "audio"):
-            raise not_an_image(kind, "a turn has such a part")
-        if kind in ("reasoning", "thinking"):
-            report_inner(row, outer, {kind: piece}, [kind])
-            continue
-        if isinstance(piece, dict):
-            source = _key(piece, _IMAGE if kind == "image" else ("text", "value", "content"))
-            if kind not in ("image", "text") or (kind == "text" and source is None):
-                raise DataError(f"unsupported content part: {piece.get('type') or quoted(piece)}")
-            report_inner(row, outer, piece, piece.keys() - {"type", "index", source})
-            piece = None if source is None else piece[source]
-        if kind == "image":
-            message.parts.append(None)
-            message.images += [] if is_empty(piece) else [picture_of(piece)]
-        # Markers count only where a turn has no image parts to place its images.
-        elif role == "user" and "image" not in kinds:
-            message.extend(user_message(text_of(piece, "turn")))
-        else:
-            message.parts.append(text_of(piece, "turn"))
-    return message
-
-
-def _kind(piece: Any) -> str | None:
-    """A part's type without its variants, or None for a value that is no part."""
-    if not isinstance(piece, dict):
-        return "text" if piece is None or type(piece) is str else None
-    given = [key for key, value in piece.items() if value is not None]
-    name = plain(str(piece.get("type") or (given[0] if len(given) == 1 else ""))[:40])
-    match = re.search("image|video|audio|reasoning|thinking|text", name)
-    return match[0] if match else "image" if name in ("inlinedata", "filedata") else None
