@@ -53,7 +53,7 @@ def test_an_ambiguous_file_gets_one_message_whose_every_choice_works(table, chec
     )
     (problem,) = check(file).problems
     assert "'team' (such as 't0', 't1')" in problem and "\n" not in problem
-    keys = re.findall(r"--set data.columns.answer=(\w+)", problem)
+    keys = re.findall(r"--set data.columns.answer=(\w+) ", problem)
     assert keys == ["team", "lang"]
     assert [check(file, columns={"answer": key}).rows for key in keys] == [300, 300]
 

@@ -32,6 +32,7 @@ def workbook(**sheets):
         (datetime.time(17, 5), "h:mm AM/PM", "5:05 PM"),
         (datetime.timedelta(hours=30), "[h]:mm", "30:00"),
         (1234.5, '_("£"* #,##0.00_)', "£1,234.50"),
+        (3.5, openpyxl.styles.numbers.BUILTIN_FORMATS[44], "$3.50"),
         (4021, "00-000", "04-021"),
         (0.125, "0.0%", "12.5%"),
         (400123456789012, "General", "400123456789012"),

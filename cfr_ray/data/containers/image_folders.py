@@ -40,9 +40,12 @@ def folder_rows(root: Location, columns: Columns, *, answer: str) -> Iterator[Nu
     paired = twins(images, (path for path in others if suffix_of(path) in label_files.SUFFIXES))
     classes, are_common = _classes(images), 2 * len(paired) >= len(images)
     labels: dict[str, str] = {}
-    if plain(answer) == plain(label_files.KEY) or not classes or (len(classes) == 1 and are_common):
+    is_chosen = plain(answer) == plain(label_files.KEY)
+    if plain(answer) == "folder":
+        paired = {}
+    if is_chosen or not classes or (len(classes) == 1 and are_common):
         labels = label_files.choose_labels(root, paired, columns)
-    elif paired and are_common and plain(answer) != "folder":
+    elif paired and are_common:
         example, advice = next(iter(paired.values()))[0], setting("columns.answer", label_files.KEY)
         text = f"the folders are the answers. Pass {advice} to learn files like {example} instead"
         yield 0, Notice(text)

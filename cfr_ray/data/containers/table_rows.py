@@ -30,16 +30,16 @@ def find_header(rows: Iterable[Cells], columns: Columns) -> Header:
     for number, row in islice(filled, _HEADER_WITHIN):
         if not isinstance(row, DataError):
             roles = columns.count_roles(row)
-            is_fuller = not best.roles and _count_names(row) > _count_names(best.names)
-            if roles > best.roles or is_fuller:
+            if roles > best.roles or (not best.roles and _is_fuller(row, best.names)):
                 best = Header(roles, number, row)
     return best
 
 
-def _count_names(row: Sequence[str]) -> int:
-    """pandas leaves the first cell of a header empty, above its index."""
-    is_indexed = len(row) > 2 and not row[0] and all(row[1:])
-    return sum(map(bool, row)) + is_indexed
+def _is_fuller(row: Sequence[str], above: Sequence[str]) -> bool:
+    """A row's number does not count, since pandas gives its index no name in the header."""
+    names = _filled(above)
+    has_index = len(names) > 1 and row[0].isdigit()
+    return len(_filled(row)) - has_index > len(names)
 
 
 def table_rows(rows: Iterable[Cells], header: Header, columns: Columns) -> Iterator[Numbered]:
@@ -77,7 +77,8 @@ def _above_header(rows: list[tuple[int, Cells]], header: Header) -> Iterator[Num
         else:
             message = (
                 f"data above the header: this row holds {quoted(cells)}, and row {header.number} "
-                f"is taken for the header ({quoted(names)}). Put a header in the first row"
+                f"is taken for the header ({quoted(names)}). Make the first row a header "
+                "that names the question and the answer, or set data.columns to its names"
             )
             yield number, DataError(message)
 

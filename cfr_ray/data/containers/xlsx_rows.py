@@ -1,6 +1,7 @@
 """Rows of an xlsx workbook, with each cell as its sheet shows it."""
 
 import datetime
+import re
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterator
@@ -123,6 +124,8 @@ def _shown(cell: Any) -> str:
         if isinstance(value, datetime.datetime) and value.time() == datetime.time():
             value = value.date()
         return f"{value:.15g}" if isinstance(value, int | float) else str(value)
+    form = form.replace("_)_(", "_);_(")  # openpyxl's accounting format lacks its semicolons.
+    form = re.sub(r"(?i)(?<=[dmyh])\.(?=[dmy ]|$)", r"\\.", form)  # xlfmt drops a date's dots.
     if isinstance(value, datetime.timedelta):
         value = value / datetime.timedelta(days=1)
     try:

@@ -28,9 +28,10 @@ def _answer_choices(survey: Survey) -> list[tuple[str, str]]:
     if len(flags) > 1:
         as_labels = f"to learn the names of those of {quoted(flags)} that hold 1"
         ways.insert(0, (flags, as_labels, f" {setting('lists', 'labels')}"))
-    fields = [key for key in survey.columns if key in keys and not survey.columns[key].questions]
-    if "image" in survey.beside and len(fields) > max(len(flags), 1):
-        ways.append((fields, "to learn them all as one JSON object", ""))
+    fields = [key for key, column in survey.columns.items() if not column.questions]
+    is_asked = "question" not in survey.lacking or "image" in survey.beside
+    if is_asked and len(fields) > max(len(flags), 1):
+        ways.append((fields, "to learn these as one JSON object", ""))
 
     found = []
     for answers, effect, more in ways:
@@ -57,10 +58,9 @@ def _answer_columns(survey: Survey) -> list[str]:
         is_likely = bool(_LIKELY.search(plain(key)))
         return column.filled < survey.rows, not is_likely, not names_an_option, is_first
 
-    varied = [key for key, column in columns.items() if len(column.examples) > 1]
-    has_enough = len(varied) >= len(
-        survey.lacking - {"question"} if survey.beside else survey.lacking
-    )
+    varied = [key for key, c in columns.items() if len(c.examples) > 1 or c.filled < survey.rows]
+    needs_question = "question" in survey.lacking and "image" not in survey.beside
+    has_enough = len(varied) > needs_question
     return sorted(varied if has_enough else columns, key=rank)
 
 

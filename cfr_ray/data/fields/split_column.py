@@ -65,7 +65,7 @@ def doubt_about_flags(usage: Usage, ignore: tuple[str, ...]) -> str | None:
     held_out, rows = usage.marked.total() - usage.marked[TRAIN], usage.marked.total()
     if any(usage.unused.get(key) for key in keys):
         cause = "is true or false in some rows only"
-    elif held_out > usage.marked[TRAIN]:
+    elif held_out > usage.marked[TRAIN] and any(plain(key).endswith("valid") for key in keys):
         cause = f"would hold out {held_out:,} of {rows:,} rows"
     else:
         return None
