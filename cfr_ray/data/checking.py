@@ -11,12 +11,12 @@ from cfr_ray.config.settings import DataSettings
 from cfr_ray.data.advice import setting
 from cfr_ray.data.chunk_check import CheckedChunk, Scan
 from cfr_ray.data.containers.compression import unpacked_name
-from cfr_ray.data.fields.column_choices import choices
-from cfr_ray.data.fields.column_survey import Survey
-from cfr_ray.data.fields.missing import NO_ANSWER, NO_QUESTION
+from cfr_ray.data.fields.answers import doubt_about_lists
+from cfr_ray.data.fields.missing import NO_ANSWER
 from cfr_ray.data.fields.options import doubt_about_numbers
 from cfr_ray.data.fields.split_column import doubt_about_flags
 from cfr_ray.data.fields.usage import Usage
+from cfr_ray.data.lacking_columns import lacking_column
 from cfr_ray.data.local_reader import read_on_all_cores
 from cfr_ray.data.problems import Problem, Problems
 from cfr_ray.data.reading import columns_of
@@ -72,6 +72,7 @@ class Checker:
                 self._warnings.append(f"{location}: data.holdout replaces its own test rows.")
         else:
             test = self._first_with_answers(held_out, first, train)
+        self.problems.fatal |= not len(train) and self.problems.are_of_columns
         if not len(train) and not self.problems.fatal:
             self.problems.add(Problem(str(location), self._why_empty(marks), whole_file=True))
         self._check_option_numbers(files)
@@ -135,7 +136,7 @@ class Checker:
         problems = Problems()
         for checked in chunks:
             problems.extend(checked.problems)
-        lacking = _lacking_column(chunks, problems)
+        lacking = lacking_column(chunks, problems)
         self.problems.extend(problems)
         source, keys = scan.source, {key for checked in chunks for key in checked.keys}
         absent = columns_of(source, self.settings).absent(keys, mapped=scan.answers)
@@ -196,8 +197,8 @@ class Checker:
             warn(f"{first.name} is named as {name.kind} rows, and is trained on")
         if is_whole and len(np.unique(train.answers)) == 1:
             warn(f"every training row has the same answer, {next(iter(train)).answers[0][:80]!r}")
-        if unlabelled := about_unlabelled(train):
-            warn(unlabelled)
+        for doubt in filter(None, [about_unlabelled(train, test), doubt_about_lists(self.usage)]):
+            warn(doubt)
         several, none = self.settings.lists == "labels", self.settings.none
         taught = repeated_answers(train, several=several) if is_whole and len(test) else []
         if taught and (untaught := about_untaught(test, taught, several=several)):
@@ -215,23 +216,6 @@ class Checker:
                 "test rows that also occur in training, which inflates the score: "
                 f"{len(seen):,} of {len(test):,} ({places})"
             )
-
-
-def _lacking_column(chunks: _Split, problems: Problems) -> Problem | None:
-    """Where a file's rows all lack a question or an answer, put one problem in place of theirs.
-
-    The same goes where some rows seemed to have one-hot labels, and others show that they do not.
-    """
-    survey = Survey()
-    for checked in chunks:
-        survey.add(checked.usage.survey)
-    has_good_rows = any(len(checked.index) for checked in chunks)
-    if not survey.rows or (has_good_rows and not any(c.usage.one_hot for c in chunks)):
-        return None
-    first = problems.first(NO_QUESTION if "question" in survey.lacking else NO_ANSWER)
-    for role in survey.lacking:
-        problems.remove(f"no {role}")
-    return Problem(first.place, first.message + choices(survey), whole_file=True)
 
 
 def _why_unanswered(split: _Split, train: Rows | None) -> str | None:

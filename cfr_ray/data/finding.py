@@ -15,7 +15,8 @@ from cfr_ray.errors import DataError
 
 _NOT_ROWS = ("dataset_dict.json", "dataset_info.json", "dataset_infos.json")
 _SURELY_HELD_OUT = ("test", "val", "validation", "valid")
-_COCO_BOXES = re.compile(r"/(instances|person_keypoints|panoptic)(_\w+)?\.json")
+_COCO_BOX_KEYS = (b'"image_id"', b'"category_id"', b'"bbox"')
+_TAIL_BYTES = 2**20
 _MAX_DEPTH = 4
 
 
@@ -86,12 +87,21 @@ def _label_files(data: set[Location], image_stems: set[str]) -> set[Location]:
 def _refuse_coco_folder(top: _Folder) -> None:
     """COCO's image folders are named as splits, and their annotations are in a folder apart."""
     for folder in (each for each in top.folders if each.name.lower() == "annotations"):
-        names = [f"{folder.name}/{file.name}" for file in _Folder.at(folder).data]
-        if captions := [name for name in names if "/captions" in name]:
-            raise DataError(f"{top.location}: has COCO's captions. Add {captions[0]} to the path.")
-        if boxes := [name for name in names if _COCO_BOXES.search(name)]:
-            error = not_questions_and_answers("detection", f"{boxes[0]} holds COCO's boxes")
-            raise DataError(f"{top.location}: {error}.")
+        files = [file for file in _Folder.at(folder).data if file.suffix == ".json"]
+        if captions := [file for file in files if file.name.startswith("captions")]:
+            path = f"{folder.name}/{captions[0].name}"
+            raise DataError(f"{top.location}: has COCO's captions. Add {path} to the path.")
+        for file in filter(_holds_coco_boxes, files[:3]):
+            evidence = f"{folder.name}/{file.name} holds COCO's boxes"
+            raise DataError(f"{top.location}: {not_questions_and_answers('detection', evidence)}.")
+
+
+def _holds_coco_boxes(file: Location) -> bool:
+    """The annotations come after the images, so the end of the file tells."""
+    with file.open() as content:
+        content.seek(max(0, content.size() - _TAIL_BYTES))
+        tail = content.read()
+    return all(key in tail for key in _COCO_BOX_KEYS)
 
 
 def _find(location: Location, depth: int = 0) -> DomainFiles:

@@ -42,6 +42,11 @@ class Problems:
     def kinds(self) -> list[str]:
         return list(self._first)
 
+    @property
+    def are_of_columns(self) -> bool:
+        """Whether there are some, and the cause of each is in a file's columns."""
+        return bool(self) and all(first[0].of_columns for first in self._first.values())
+
     def first(self, kind: str) -> Problem:
         return self._first[kind][0]
 

@@ -13,8 +13,13 @@ def hidden_label(test: Rows, train: Rows | None) -> str | None:
     return None
 
 
-def about_unlabelled(train: Rows) -> str | None:
-    """Warn of -1 among labels that count from 0. Beside only 0 and 1, it is a label itself."""
+def about_unlabelled(train: Rows, test: Rows) -> str | None:
+    """Warn of -1 where only test rows have it, or among labels that count from 0 to 2 or more."""
+    if (held := test.answering("-1").sum()) and not train.answering("-1").any():
+        return (
+            f"only test rows have the answer -1 ({held:,} of {len(test):,}), and it is scored as "
+            "a label. If it means that a row has none, remove those rows"
+        )
     counts = {answer: train.answering(answer).sum() for answer in ("-2", "-1", "0", "1", "2")}
     if counts.pop("-2") or not all(counts.values()):
         return None

@@ -181,3 +181,20 @@ def test_check_takes_several_data_and_its_advice_names_the_domain(table, tmp_pat
     assert (status, result["rows"], result["domains"]["odd"]["rows"]) == (0, 3, 2)
     with pytest.raises(InputError, match="Two domains are named good"):
         Agent(home=tmp_path / "h").check(good, good)
+
+
+def test_advice_for_columns_of_labels_covers_the_rows_that_have_none(table, follow):
+    file = table("comment,rude,spam", "You are so dull,1,1", "Thanks for all that,0,0")
+    samples = follow(file, "no question")["samples"]
+    assert [sample["answer"] for sample in samples] == ["rude, spam", "(out of scope)"]
+
+
+def test_an_empty_list_among_lists_of_texts_suggests_json(save, follow):
+    file = save({"text": "a", "output": []}, {"text": "b", "output": ["Kim", "Al"]})
+    samples = follow(file, "some answers are []")["samples"]
+    assert [sample["answer"] for sample in samples] == ["[]", '["Kim", "Al"]']
+
+
+def test_some_test_labels_of_minus_one_are_warned_of(table, check):
+    table("text,label", "c,-1", "d,1", name="test.csv")
+    assert "answer -1 (1 of 2)" in check(table("text,label", "a,0", "b,1").parent).warnings[0]

@@ -113,3 +113,9 @@ def test_rows_above_the_header_are_refused_or_reported(tmp_path, check):
     file.write_text("Title\nExported,May\n\ntext,label\nNew PIN,pin\n")
     result = check(file)
     assert result.problems == [] and "row 2 ('Exported', 'May')" in result.warnings[0]
+
+
+def test_a_row_that_is_taken_for_the_header_gives_one_message(tmp_path, check):
+    (file := tmp_path / "a.csv").write_text("Nice,praise\nHow so,question\nBroke,complaint\n")
+    (problem,) = check(file).problems
+    assert "row 1: data above the header" in problem and "--set" not in problem

@@ -36,7 +36,7 @@ def twins(images: Sequence[str], others: Iterable[str]) -> dict[str, list[str]]:
     known = {*images, *map(_without_suffix, images)}
     by_key: dict[str, list[str]] = defaultdict(list)
     for path in others:
-        stem = _without_suffix(path)
+        stem = _without_suffix(path).removesuffix(".gt")  # As Tesseract names them.
         for key in [f"/{stem}"] if stem in known else _twin_keys(stem):
             by_key[key].append(path)
     found = {}

@@ -9,6 +9,7 @@ from cfr_ray.data.containers.base import Numbered, Unread
 from cfr_ray.data.fields.columns import Columns, plain
 from cfr_ray.errors import DataError
 
+ABOVE_HEADER = "data above the header"
 _HEADER_WITHIN = 30
 Cells = Sequence[str] | DataError
 
@@ -76,7 +77,7 @@ def _above_header(rows: list[tuple[int, Cells]], header: Header) -> Iterator[Num
             yield number, Unread("rows above the header", f"row {number} ({quoted(cells)})")
         else:
             message = (
-                f"data above the header: this row holds {quoted(cells)}, and row {header.number} "
+                f"{ABOVE_HEADER}: this row holds {quoted(cells)}, and row {header.number} "
                 f"is taken for the header ({quoted(names)}). Make the first row a header "
                 "that names the question and the answer, or set data.columns to its names"
             )

@@ -9,6 +9,7 @@ from cfr_ray.data.advice import setting
 from cfr_ray.data.fields.columns import plain
 from cfr_ray.data.fields.ignored_keys import LABEL_NAMES, list_inner
 from cfr_ray.data.fields.row import Row
+from cfr_ray.data.fields.usage import Usage
 from cfr_ray.data.fields.values import (
     is_empty,
     is_number,
@@ -34,6 +35,7 @@ def answers_of(row: Row, key: str, rename: Callable[[Any], Any]) -> tuple[str, .
         value = parsed(value)
     if value == []:  # Where a list holds answers or labels, an empty one holds none.
         is_answer = lists == "json" or (lists == "auto" and not plain(key).endswith("answers"))
+        row.usage.list_answers.update(["empty"] * is_answer)
         return ("[]",) if is_answer else ()
     if lists != "json":
         value = _without_spans(row, key, value)
@@ -51,12 +53,23 @@ def answers_of(row: Row, key: str, rename: Callable[[Any], Any]) -> tuple[str, .
     if lists == "labels":
         return (several_labels(row, texts),) if texts else ()
     counts = Counter(texts)
+    row.usage.list_answers.add("accepted")
     if lists == "auto" and 1 < len(texts) == len(counts) and _LABELS.search(plain(key)):
         raise ColumnError(
             f"several labels: {key!r} holds {len(texts)}. Pass {setting('lists', 'labels')} to "
             "learn them all. If any one of them is right, set it to accepted"
         )
     return tuple(dict.fromkeys([max(counts, key=counts.__getitem__), *texts])) if texts else ()
+
+
+def doubt_about_lists(usage: Usage) -> str | None:
+    """An empty list among lists of texts suggests that each list is one answer."""
+    if usage.list_answers != {"empty", "accepted"}:
+        return None
+    return (
+        "some answers are [], and of each other list only one text is learned. "
+        f"Pass {setting('lists', 'json')} to learn every list whole"
+    )
 
 
 def in_or_out_of_scope(row: Row, accepted: tuple[str, ...]) -> tuple[str, ...]:

@@ -14,8 +14,8 @@ _MOST_CHOICES = 12
 def choices(survey: Survey) -> str:
     """Each way to read the rows, with its settings and example values. Empty if there is none."""
     ways = _answer_choices(survey) if "answer" in survey.lacking else _question_choices(survey, [])
-    ways = [f"{settings} {effect}" for settings, effect in ways]
-    text = f". Pass {', or '.join(ways)}" if ways else ""
+    offers = ", or ".join(f"{settings} {effect}" for settings, effect in ways)
+    text = f". Pass {offers}" if offers else ""
     if "question" in survey.lacking and "image" in survey.beside:
         text += ". To classify images with no question, use the preset cpu-lear"
     return text
@@ -27,7 +27,11 @@ def _answer_choices(survey: Survey) -> list[tuple[str, str]]:
     ways = [([key], f"to learn {_shown(survey, key)}", "") for key in keys[:_MOST_CHOICES]]
     if len(flags) > 1:
         as_labels = f"to learn the names of those of {quoted(flags)} that hold 1"
-        ways.insert(0, (flags, as_labels, f" {setting('lists', 'labels')}"))
+        more = f" {setting('lists', 'labels')}"
+        if "no label" in survey.beside:
+            more += f" {setting('none', 'none')}"
+            as_labels += " (a row with none is out of scope)"
+        ways.insert(0, (flags, as_labels, more))
     fields = [key for key, column in survey.columns.items() if not column.questions]
     is_asked = "question" not in survey.lacking or "image" in survey.beside
     if is_asked and len(fields) > max(len(flags), 1):

@@ -42,7 +42,7 @@ class Survey:
     lacking: set[str] = field(default_factory=set)
     """The roles that no column plays: `question`, `answer` or both."""
     beside: set[str] = field(default_factory=set)
-    """What the rows do have, of `image`, `options` and `caption`."""
+    """What some row does have: `image`, `options`, `caption`, or `no label` among its flags."""
     columns: dict[str, Column] = field(default_factory=dict)
     """Those that could play a lacking role."""
 

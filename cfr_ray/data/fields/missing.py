@@ -6,6 +6,7 @@ from cfr_ray.data.advice import quoted
 from cfr_ray.data.fields.column_survey import Column, Survey
 from cfr_ray.data.fields.columns import matching, plain
 from cfr_ray.data.fields.row import Row
+from cfr_ray.data.fields.values import truth
 from cfr_ray.errors import DataError
 
 NO_ANSWER, NO_QUESTION = "no answer", "no question"
@@ -25,7 +26,15 @@ def missing(row: Row, *, question: bool, answer: bool, has_images: bool) -> Data
     keys = free_keys(row)
     is_captioned = has_images and not question and not keys
     captions = matching(tuple(row.fields), "text") if is_captioned else []
-    has = {"image": has_images, "options": "options" in row.usage.used, "caption": captions}
+    has: dict[str, object] = {
+        "image": has_images,
+        "options": "options" in row.usage.used,
+        "caption": captions,
+    }
+    flags = [flag for key in keys if (flag := truth(row.fields[key])) is not None]
+    has["no label"] = len(flags) > 1 and not any(flags) and not row.settings.none
+    if answer and not captions:  # An empty list or object may be the answer.
+        keys += [key for key in row.unused() if row.fields[key] in ([], {})]
     row.usage.survey.add(
         Survey(
             rows=1,

@@ -26,6 +26,8 @@ class Usage:
     """The keys of which a value was looked for on disk."""
     split_flags: set[str] = field(default_factory=set)
     """The keys, such as `is_valid`, that were guessed to flag a split."""
+    list_answers: set[str] = field(default_factory=set)
+    """How answers that are lists were read: as `empty`, or as `accepted` answers."""
     survey: Survey = field(default_factory=Survey)
     """Of the rows that lack a question or an answer."""
     one_hot: bool = False
@@ -49,6 +51,7 @@ class Usage:
         self.marked += later.marked
         self.option_numbers |= later.option_numbers
         self.split_flags |= later.split_flags
+        self.list_answers |= later.list_answers
 
     @property
     def read_as(self) -> dict[str, str]:
