@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, Self, overload
 
 from cfr_ray.config.files import Config
 from cfr_ray.config.requested import RequestedSettings
-from cfr_ray.data.image_files import ImageInput, picture_of
+from cfr_ray.data.image_files import ImageInput, picture_of, with_pages
 from cfr_ray.data.location import Location
 from cfr_ray.data.sample import Turn, question_sample
 from cfr_ray.data.sources import check_name
@@ -164,7 +164,7 @@ class Agent:
             sample, left_out = sample_of(text, picture_of)
         if system:
             sample = dataclasses.replace(sample, turns=(Turn.of("system", [system]), *sample.turns))
-        chosen = self._release(release)
+        sample, chosen = with_pages(sample), self._release(release)
         experts = chosen.expert_set()
         request = Request(
             sample,
@@ -198,7 +198,7 @@ class Agent:
         schema: Schema = None,
         force: bool = False,
     ) -> Predictions | list[dict[str, Any]]:
-        """Answer every row in input order: as JSON lines in `out` or, without one, as a list."""
+        """Answer every row in input order: into `out` or, without one, as a list."""
         from cfr_ray.workflows.predict import Predictor
 
         requested = RequestedSettings.of(None, overrides).for_command("predict")

@@ -24,6 +24,11 @@ class Alternative(Result):
     """None where the answer has no confidence."""
 
 
+class FieldConfidence(Result):
+    confidence: float | None
+    """The chance that the field's value is right."""
+
+
 class Answer(Result):
     answer: str | None
     """None when only the route was asked for."""
@@ -38,6 +43,8 @@ class Answer(Result):
     """The chance that the answer is right. None where there were too few rows to calibrate it."""
     alternatives: list[Alternative] = []
     """A head's likeliest labels, the best first."""
+    fields: dict[str, FieldConfidence] = {}
+    """For a JSON answer in its expert's schema: each value, by a path such as `items[0].price`."""
     finish_reason: str | None = None
     """`stop`, or `length` for an answer that was cut."""
     warnings: list[str] = []
@@ -127,6 +134,10 @@ class Evaluation(Result):
     """Test rows whose answer was cut at its token limit."""
     strict: dict[str, float] = {}
     """The accuracy by exact match, for the domains with a loose scorer."""
+    fields: dict[str, dict[str, float]] = {}
+    """For the domains that are scored by `fields`: each field's accuracy."""
+    wholly_right: dict[str, float] = {}
+    """Their rows that have every field right."""
     in_scope_accuracy: dict[str, float | None] = {}
     """Like `out_of_scope_recall`, for the domains that have out-of-scope test rows."""
     out_of_scope_recall: dict[str, float] = {}

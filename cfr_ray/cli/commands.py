@@ -113,7 +113,7 @@ def ask(
 def predict(
     agent: Agent,
     file: Annotated[str, Argument(help="Rows to answer. For a folder, its test rows.")],
-    out: Annotated[str, Option(metavar="F.jsonl", help="Where to write a line per row.")],
+    out: Annotated[str, Option(metavar="F.jsonl|csv|xlsx", help="Where to write the answers.")],
     route_only: Annotated[bool, Option("--route-only", help="Choose experts only.")] = False,
     expert: ExpertOption = "auto",
     release: ReleaseOption = "champion",

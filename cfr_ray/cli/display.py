@@ -87,6 +87,8 @@ def _answer(result: Answer) -> None:
     expert = f"{result.expert}, by its {_VIA[result.via]}" if result.expert else nobody
     sure = "" if result.confidence is None else f" Confidence: {result.confidence:.0%}."
     say(f"\nExpert: {expert}.{sure} Scores: {scores}. Familiarity: {result.familiarity:.2f}.")
+    if fields := {path: f.confidence for path, f in result.fields.items() if f.confidence}:
+        table(["Field", "Confidence"], ([path, f"{chance:.0%}"] for path, chance in fields.items()))
     if likely := [each for each in result.alternatives if (each.probability or 0) >= 0.01][1:]:
         say(f"Alternatives: {', '.join(f'{e.label} {e.probability:.0%}' for e in likely)}.")
     for warning in result.warnings:
@@ -126,6 +128,8 @@ def _evaluation(result: Evaluation) -> None:
     ]
     if result.strict:
         rows.append(["By exact match", *map(result.strict.get, result.domains)])
+    if result.wholly_right:
+        rows.append(["Wholly right", *map(result.wholly_right.get, result.domains)])
     if result.out_of_scope_recall:
         rows.append(["In scope", *map(result.in_scope_accuracy.get, result.domains)])
         rows.append(["Out of scope refused", *map(result.out_of_scope_recall.get, result.domains)])
@@ -134,6 +138,8 @@ def _evaluation(result: Evaluation) -> None:
         rows.append(["Turned away", *map(result.turned_away.get, result.domains)])
     table(["Accuracy, %", *result.domains], rows)
     say("   ".join(f"{name} {_cell(value)}" for name, value in result.metrics.items()))
+    for name, fields in result.fields.items():
+        table([f"Field of {name}", "Right, %"], fields.items())
     _limits({name: limits for name, limits in result.limits.items() if limits})
     for name, count in result.unanswered.items():
         if count:

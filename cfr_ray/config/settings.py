@@ -39,7 +39,17 @@ ColumnRole = Literal[
 ]
 DType = Literal["auto", "float32", "bfloat16", "float16"]
 ScorerName = Literal[
-    "exact", "any", "choice", "numeric", "f1", "dcl-rs", "dcl-med", "dcl-ad", "dcl-sci", "dcl-fin"
+    "exact",
+    "any",
+    "choice",
+    "numeric",
+    "f1",
+    "fields",
+    "dcl-rs",
+    "dcl-med",
+    "dcl-ad",
+    "dcl-sci",
+    "dcl-fin",
 ]
 
 
@@ -97,7 +107,7 @@ class ExpertSettings(Section):
     kind: Literal["auto", "lora", "head"] = "auto"
     """`head` solves a classifier, `lora` trains, and `auto` trains only if a LoRA may win."""
     closed: bool = True
-    """Where a domain's answers are a closed set, its LoRA can give only those."""
+    """A LoRA keeps to its domain's closed set of answers, or to their JSON schema."""
     rank: PositiveInt = 32
     """Rank of the LoRA update on every linear layer of the language model."""
     alpha: PositiveInt = 64
@@ -297,7 +307,7 @@ class DataSettings(Section):
     description: str | None = Field(default=None, max_length=1000)
     """What the domain is about, for the prompted router of `cfr compare`."""
     scorer: ScorerName = "exact"
-    """When a test answer counts as right."""
+    """When a test answer counts as right. For JSON objects, the default is `fields`."""
     tolerance: float = Field(default=0.05, ge=0)
     """The relative error that the numeric scorer allows."""
 

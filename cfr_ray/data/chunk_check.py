@@ -4,7 +4,7 @@ import os
 import pickle
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -26,7 +26,7 @@ from cfr_ray.data.location import Location
 from cfr_ray.data.problems import ColumnError, Problem, Problems, RowWarning
 from cfr_ray.data.reading import Chunk, columns_of, read_chunks
 from cfr_ray.data.rows import ROW, index_entry, subject_of
-from cfr_ray.data.sample import Sample
+from cfr_ray.data.sample import Sample, with_images
 from cfr_ray.data.sample_blocks import Block, MemoryBlock, write_block
 from cfr_ray.data.sources import Source
 from cfr_ray.data.splits import TEST, TRAIN, kind_of
@@ -149,17 +149,17 @@ class _RowChecker:
             return
         sample = to_sample(row, dialogue, self._images, number, answers=scan.answers)
         found = [self._images.check(picture) for picture in sample.images]
-        digests = [digest for _, digest in found]
+        digests = [digest for pages in found for _, digest in pages]
         if len(digests) > 1:
             first, *others = map(subject_of, digests)
             self._checked.links[len(self.samples)] = [(first, other) for other in others]
         if found:
-            sample = replace(sample, images=tuple(picture for picture, _ in found))
+            sample = with_images(sample, [[page for page, _ in pages] for pages in found])
             name = sample.images[0].name
             if scan.training and TEST in map(kind_of, re.split(r"[/\\]", name)[:-1][-3:]):
                 row.warn("test folder", f"{name} is in a test folder, and is trained on")
         for name in self._images.with_more_frames.intersection(p.name for p in sample.images):
-            row.warn("frames", f"{name} has several pages or frames, and only the first is read")
+            row.warn("frames", f"{name} has several frames, and only the first is read")
         report_ignored(row, sample, self._images)
         self.entries.append(index_entry(sample, digests, len(self.samples)))
         self.samples.append(sample)

@@ -10,6 +10,7 @@ from PIL import Image, ImageOps
 from cfr_ray.data.image_paths import ImagePaths
 from cfr_ray.data.images import MAX_IMAGE_BYTES, Picture
 from cfr_ray.data.location import Location
+from cfr_ray.data.sample import Sample, with_images
 from cfr_ray.data.sources import Source
 from cfr_ray.errors import DataError
 
@@ -56,6 +57,11 @@ def picture_of(image: ImageInput) -> Picture:
     return replace(picture, size=picture.load().size)
 
 
+def with_pages(sample: Sample) -> Sample:
+    """The sample with each document among its images, which have been read, cut into its pages."""
+    return with_images(sample, [picture.pages() for picture in sample.images])
+
+
 class ImageFiles(ImagePaths):
     """The images of one source. It remembers the files that it has checked."""
 
@@ -64,21 +70,18 @@ class ImageFiles(ImagePaths):
         self.with_more_frames: set[str] = set()
         self._check_file = lru_cache(2**16)(self._read_and_decode)
 
-    def check(self, picture: Picture) -> tuple[Picture, bytes]:
-        """Decode the image, and return it with its place and size, and its digest."""
-        if picture.data is None:
-            return self._check_file(picture.name)
-        return replace(picture, size=self._size(picture)), picture.digest
+    def check(self, picture: Picture) -> list[tuple[Picture, bytes]]:
+        """Decode the image or each of its pages. Return each with its place, size and digest."""
+        return self._check_file(picture.name) if picture.data is None else self._decode(picture)
 
-    def _read_and_decode(self, name: str) -> tuple[Picture, bytes]:
+    def _read_and_decode(self, name: str) -> list[tuple[Picture, bytes]]:
         if (place := self.locate(name)) is None:
             raise DataError(self.not_found(name))
-        found = Picture(name, uri=str(place))
-        whole = read_image(found)
-        return replace(found, size=self._size(whole)), whole.digest
+        pages = self._decode(read_image(Picture(name, uri=str(place))))
+        return [(replace(page, data=None), digest) for page, digest in pages]
 
-    def _size(self, picture: Picture) -> tuple[int, int]:
-        size = picture.load().size
+    def _decode(self, picture: Picture) -> list[tuple[Picture, bytes]]:
+        pages = [(replace(each, size=each.load().size), each.digest) for each in picture.pages()]
         if picture.has_more_frames:
             self.with_more_frames.add(picture.name)
-        return size
+        return pages

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 
 from cfr_ray.data.images import Picture
 from cfr_ray.errors import DataError
@@ -88,8 +89,26 @@ class Sample:
         return next((turn.text for turn in reversed(self.turns) if turn.role == "user"), "")
 
     @property
+    def text(self) -> str:
+        """Of all turns."""
+        return "\n".join(turn.text for turn in self.turns)
+
+    @property
     def uses_tools(self) -> bool:
         return bool(self.tools or self.reply or any(turn.is_tool_use for turn in self.turns))
+
+
+def with_images(sample: Sample, replacements: Sequence[Sequence[Picture]]) -> Sample:
+    """The sample with each of its images replaced by these, such as a document by its pages."""
+    images, counts = tuple(chain.from_iterable(replacements)), map(len, replacements)
+    if len(images) > MAX_IMAGES:
+        raise DataError(f"too many images: {len(images)} pages, and the limit is {MAX_IMAGES}")
+
+    def widened(turn: Turn) -> Turn:
+        parts = ([None] * next(counts) if part is None else [part] for part in turn.parts)
+        return replace(turn, parts=tuple(chain.from_iterable(parts)))
+
+    return replace(sample, turns=tuple(map(widened, sample.turns)), images=images)
 
 
 def check_text(text: str) -> None:

@@ -19,6 +19,8 @@ class Weights:
     """For an expert: the weights that it runs on, if its release has any beside the backbone."""
     choices: tuple[str, ...] = ()
     """For an expert: the only answers that it may give, if any."""
+    schema: str | None = None
+    """For an expert: the JSON schema of its answers, if they have one."""
 
 
 Mix = tuple[tuple[Weights, float], ...]

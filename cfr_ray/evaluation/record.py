@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -16,7 +16,8 @@ from cfr_ray.data.labels import OUT_OF_SCOPE
 from cfr_ray.data.rows import Rows
 from cfr_ray.data.sample import Sample
 from cfr_ray.data.weights import Files, Mix
-from cfr_ray.evaluation.scorers import Scorer, row_kind
+from cfr_ray.evaluation.fields import field_accuracies
+from cfr_ray.evaluation.scorers import Scorer, best_match, row_kind
 from cfr_ray.routing.moments import Features
 
 RECORD_FILE, _FEATURES_FILE = "record.json", "features.safetensors"
@@ -27,6 +28,8 @@ def answerer(mix: Mix) -> str:
     experts = "+".join(f"{expert.checksum[:16]}*{share:.3f}" for expert, share in mix) or "base"
     if choices := [expert.choices for expert, _ in mix if expert.choices]:
         experts += f"/{hashlib.sha256(json.dumps(choices).encode()).hexdigest()[:8]}"
+    if mix and (schema := mix[0][0].schema):
+        experts += f"/{hashlib.sha256(schema.encode()).hexdigest()[:8]}"
     shared = mix[0][0].shared if mix else None
     return f"{experts}@{shared.checksum[:16]}" if shared else experts
 
@@ -39,6 +42,8 @@ class StoredAnswer(NamedTuple):
     log_chance: float | None = None
     out_of_context: bool = False
     """Whether it was the context that cut it, so that a higher `max_tokens` changes nothing."""
+    fields: Mapping[str, float] = {}
+    """For a JSON answer: by path, the evidence for each leaf."""
 
     def holds_under(self, max_tokens: int) -> bool:
         """Whether greedy decoding under this limit gives the same text."""
@@ -121,6 +126,8 @@ class Outcome:
     cut: bool = False
     withheld: "Outcome | None" = None
     """The answer that was refused for its low confidence."""
+    fields: Mapping[str, float | None] = field(default_factory=dict)
+    """For a JSON answer: by path, each leaf's confidence."""
 
     @property
     def is_out_of_scope(self) -> bool:
@@ -184,6 +191,10 @@ class Score(BaseModel, frozen=True):
     """The percent of those others that are turned away."""
     unlimited: float | None = None
     """The accuracy if `router.min_confidence` refused nothing, where it refuses some rows."""
+    fields: dict[str, float] = {}
+    """Under the scorer `fields`, each field's accuracy."""
+    wholly_right: float | None = None
+    """Under that scorer, the percent of rows that have every field right."""
 
     def share(self, expert: str) -> float:
         """The percent of its rows that this expert answers."""
@@ -200,6 +211,8 @@ class Score(BaseModel, frozen=True):
 
         own = [outcome for outcome in outcomes if not outcome.is_out_of_scope]
         strangers = [outcome for outcome in outcomes if outcome.is_out_of_scope]
+        by_field = scorer.name == "fields"
+        matches = (best_match(each.answer or "", each.references) for each in own if by_field)
         is_limited = any(outcome.withheld for outcome in outcomes)
         return cls(
             rows=len(outcomes),
@@ -208,6 +221,8 @@ class Score(BaseModel, frozen=True):
             in_scope=accuracy(own) if strangers else None,
             refused=accuracy(strangers),
             unlimited=accuracy([o.withheld or o for o in outcomes]) if is_limited else None,
+            fields=field_accuracies(filter(None, matches)),
+            wholly_right=100 * fmean(o.mark(scorer) == 1 for o in outcomes) if by_field else None,
             unanswered=unanswered,
             traffic=dict(traffic.most_common()),
             strict=accuracy(outcomes, Scorer()) if scorer.is_loose else None,

@@ -11,6 +11,8 @@ from cfr_ray.data.call_text import calls_in
 from cfr_ray.data.labels import labels_in
 from cfr_ray.data.sample import Sample
 from cfr_ray.evaluation.calls import makes_calls
+from cfr_ray.evaluation.fields import FieldMatch
+from cfr_ray.extraction.leaves import object_in
 
 _NUMBER = re.compile(r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+|\d+|(?=\.\d))(?:\.\d+)?(?:e[+-]?\d+)?")
 _CHOICE = re.compile(r"(?:(?:the )?(?:answer|option)(?: is)?:? )?[(\[]?([a-z])(?:$|[).:\]](?: |$))")
@@ -40,6 +42,13 @@ def row_kind(sample: Sample) -> str:
     return "list" if "Which states" in sample.question else ""
 
 
+def best_match(answer: str, references: Sequence[str]) -> FieldMatch | None:
+    """Against the accepted object that the answer is nearest to. None if none is an object."""
+    objects = (each for each in map(object_in, references) if each is not None)
+    matches = (FieldMatch.of(answer, each, normalise) for each in objects)
+    return max(matches, key=lambda match: match.f1, default=None)
+
+
 @dataclass(frozen=True)
 class Scorer:
     """`data.scorer` and `data.tolerance`."""
@@ -62,6 +71,8 @@ class Scorer:
     def _score(self, answer: str, reference: str, kind: str) -> float:
         if calls := calls_in(reference):
             return float(makes_calls(answer, calls))
+        if self.name == "fields" and (wanted_fields := object_in(reference)) is not None:
+            return FieldMatch.of(answer, wanted_fields, normalise).f1
         if self.name == "f1":
             given, wanted = ({*map(normalise, labels_in(each))} for each in (answer, reference))
             return 2 * len(given & wanted) / (len(given) + len(wanted))

@@ -3,13 +3,13 @@
 import json
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import safetensors.numpy
 
 from cfr_ray.data.labels import OUT_OF_SCOPE
-from cfr_ray.data.weights import Files
+from cfr_ray.data.weights import Files, Weights
 from cfr_ray.heads.calibration import Calibration
 from cfr_ray.heads.head import Head, HeadKind, Prediction
 
@@ -25,13 +25,15 @@ class Readout:
     calibration: Calibration | None = None
     """Of the head if there is one, and else of the LoRA."""
     label_calibration: Calibration | None = None
-    """Of each label by itself, where the head gives several."""
+    """Of each label by itself, where the head gives several, or of each field of a schema."""
     renamed: Mapping[str, str] = field(default_factory=dict)
     """From a choice to the answer that is given for it, after `relabel`."""
+    schema: str | None = None
+    """Where its LoRA's answers are JSON objects, the schema that it keeps to."""
 
     def __bool__(self) -> bool:
         """Whether it differs from that of a plain LoRA."""
-        return bool(self.head or self.choices or self.calibration)
+        return bool(self.head or self.choices or self.schema or self.calibration)
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -40,6 +42,10 @@ class Readout:
             return self.head.labels
         given = dict.fromkeys(map(self.shown, self.choices))
         return tuple(label for label in given if label != OUT_OF_SCOPE)
+
+    def holding(self, expert: Weights) -> Weights:
+        """The expert, held to its closed set or its schema."""
+        return replace(expert, choices=self.choices, schema=self.schema)
 
     def shown(self, generated: str) -> str:
         return self.renamed.get(generated, generated)
@@ -75,6 +81,7 @@ class Readout:
             "calibration": self.calibration,
             "label_calibration": self.label_calibration,
             "renamed": self.renamed,
+            "schema": self.schema,
         }
         files = {_DESCRIPTION: json.dumps(described, indent=1).encode()}
         if head := self.head:
@@ -92,8 +99,8 @@ class Readout:
             Calibration(*fitted) if (fitted := described.get(key)) else None
             for key in ("calibration", "label_calibration")
         )
-        renamed = described.get("renamed", {})
-        return cls(head, tuple(described["choices"]), of_answer, of_label, renamed)
+        renamed, schema = described.get("renamed", {}), described.get("schema")
+        return cls(head, tuple(described["choices"]), of_answer, of_label, renamed, schema)
 
 
 def _rivals(calibration: Calibration, margins: np.ndarray, best: float) -> np.ndarray:

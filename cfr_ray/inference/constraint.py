@@ -9,6 +9,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, Literal
 
 from cfr_ray.errors import InputError
+from cfr_ray.extraction.schema import for_input
 from cfr_ray.models.prompts.grammars import JSON_OPTIONS
 
 if TYPE_CHECKING:
@@ -33,6 +34,11 @@ class Constraint:
         if not isinstance(schema, dict):
             raise InputError('A JSON schema is an object, such as {"type": "string"}.')
         return cls("json", (json.dumps(schema),))
+
+    @classmethod
+    def of_expert(cls, schema: str, source: str) -> Constraint:
+        """An expert's own schema, for a question that has this text."""
+        return cls("json", (json.dumps(for_input(json.loads(schema), source), ensure_ascii=False),))
 
     @classmethod
     def of_choices(cls, choices: Iterable[str]) -> Constraint:
@@ -81,6 +87,9 @@ class Constraint:
         schema: dict[str, Any] = json.loads(self.values[0]) if self.kind == "json" else {}
         first, *others = schema.get("properties") or ["answer"]
         return None if others else json.dumps(first, ensure_ascii=False)
+
+
+ANY_OBJECT = Constraint.of_schema({"type": "object"})
 
 
 @cache

@@ -141,7 +141,23 @@ class ExpertSet:
 
         It is at most the chance that the row belongs to the domain at all.
         """
-        chance = self.readout_of(route.expert).confidence(evidence, top)
+        return self._capped(route, self.readout_of(route.expert).confidence(evidence, top))
+
+    def field_confidences(
+        self, route: Route, evidence: Mapping[str, float], certainty: float
+    ) -> dict[str, float | None]:
+        """The same for each leaf of a JSON answer, times the `certainty` of the expert's choice."""
+        fitted = self.readout_of(route.expert).label_calibration
+        chances = (
+            self._capped(route, fitted.chance(each) if fitted else None)
+            for each in evidence.values()
+        )
+        return {
+            path: chance and chance * certainty
+            for path, chance in zip(evidence, chances, strict=True)
+        }
+
+    def _capped(self, route: Route, chance: float | None) -> float | None:
         if chance is None or self.doubt(route):
             return None
         return min(chance, sigmoid(_STEEPNESS * (1 - route.remoteness)))
@@ -154,10 +170,9 @@ class ExpertSet:
         """A head cannot be blended, so its share goes to the other expert."""
         shares = {n: share for n, share in route.shares.items() if not self.readout_of(n).head}
         return tuple(
-            (self._with_choices(name), share if len(shares) == len(route.shares) else 1.0)
+            (
+                self.readout_of(name).holding(self.experts[name]),
+                share if len(shares) == len(route.shares) else 1.0,
+            )
             for name, share in shares.items()
         )
-
-    def _with_choices(self, name: str) -> Weights:
-        choices = self.readout_of(name).choices
-        return replace(self.experts[name], choices=choices) if choices else self.experts[name]

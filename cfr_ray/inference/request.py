@@ -15,6 +15,7 @@ from cfr_ray.data.sample import Sample
 from cfr_ray.data.weights import Mix
 from cfr_ray.heads.calibration import log_odds
 from cfr_ray.heads.head import Prediction
+from cfr_ray.inference.constraint import ANY_OBJECT
 from cfr_ray.inference.expert_set import AUTO, BASE, ExpertSet
 from cfr_ray.inference.runner import Generation, Logprob, Sampling
 from cfr_ray.routing.moments import stack
@@ -87,12 +88,21 @@ class Request:
 
     def take(self, route: Route) -> None:
         """Set its route, and answer it if that leads to a head or to the fallback."""
+        if (
+            self.sampling.constraint == ANY_OBJECT
+            and self.expert_set.readout_of(route.expert).schema
+        ):
+            self.sampling = replace(self.sampling, constraint=None)  # Its own schema says more.
         if not (self.route_only or self.expert == BASE or self.expert_set.needs_backbone(route)):
             self._answer_directly(route)
         self.route = route
 
     def answer(self) -> Answer:
-        from cfr_ray.results import Alternative, Answer  # The engine runs without pydantic.
+        from cfr_ray.results import (  # The engine runs without pydantic.
+            Alternative,
+            Answer,
+            FieldConfidence,
+        )
 
         self._settle()
         assert self.route is not None
@@ -108,6 +118,10 @@ class Request:
             alternatives=[
                 Alternative(label=a, probability=p) for a, p in self.labels[:_ALTERNATIVES]
             ],
+            fields={
+                path: FieldConfidence(confidence=chance)
+                for path, chance in self._fields(self.route).items()
+            },
             finish_reason=made.finish_reason if made else None,
             warnings=[*self.warnings, *(made.warnings if made else ()), *self._doubts(self.route)],
         )
@@ -235,6 +249,14 @@ class Request:
         if self.sampling.is_constrained or len(made.mix) > 1:
             return None  # Calibration excluded constrained answers and blends.
         return self._routed(route, self.expert_set.confidence(route, log_odds(made.log_chance)))
+
+    def _fields(self, route: Route) -> dict[str, float | None]:
+        if not (made := self.generation) or not made.fields:
+            return {}
+        if len(made.mix) > 1:
+            return dict.fromkeys(made.fields)
+        certainty = route.certainty if self.expert == AUTO else 1.0
+        return self.expert_set.field_confidences(route, made.fields, certainty)
 
     def _routed(self, route: Route, chance: float | None) -> float | None:
         """The chance, less the router's doubt about its choice of expert."""

@@ -64,6 +64,8 @@ class Generation:
     finish_reason: str | None = None
     log_chance: float = 0.0
     """Of its tokens together, by the model's own probabilities."""
+    fields: dict[str, float] = field(default_factory=dict)
+    """For a whole answer in its expert's schema: by path, the evidence for each leaf."""
     outputs: dict[str, Any] = field(default_factory=dict)
     """What the method has to say beside the text."""
     logprobs: list[Logprob] = field(default_factory=list)
@@ -74,6 +76,12 @@ class Generation:
     error: Exception | None = None
     state: Any = None
     """The runner's own."""
+
+    @property
+    def own_schema(self) -> str | None:
+        """Its expert's schema, unless the request asks for another shape or offers tools."""
+        is_free = not (self.sampling.is_constrained or self.sampling.tools or self.row.raw)
+        return self.mix[0][0].schema if self.mix and is_free else None
 
     @property
     def out_of_context(self) -> bool:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from cfr_ray.errors import InputError
-from cfr_ray.inference.constraint import matcher
+from cfr_ray.extraction.evidence import field_evidence
+from cfr_ray.inference.constraint import Constraint, matcher
 from cfr_ray.inference.grammar import allowed_tokens
 from cfr_ray.inference.runner import Generation, Logprob
 from cfr_ray.inference.sampling import Sampler
@@ -58,6 +59,10 @@ class TokenSequence:
         self.budget = min(sampling.max_tokens or room, room)
         self._sampler, self._context = Sampler(sampling, prompt), prompt[-4:] if raw else []
         self._stops = () if sampling.is_constrained else sampling.stop
+        self._source = self._prompter.decode(prompt) if generation.own_schema else ""
+        """The prompt's text, from which fields may be copied."""
+        self._ends: list[tuple[int, float]] = []
+        """For each token: the text's length after it, and its log-probability."""
         self._matcher = self._matcher_for(vocabulary, raw=raw)
         self._call_matcher = self._call_matcher_for(vocabulary)
         """It becomes `_matcher` if the model begins a call of its own accord."""
@@ -77,12 +82,13 @@ class TokenSequence:
         token = likeliest if is_free else self._sampler.choose(logits, allowed)
         self._tree = self._tree.get(token, {})
         ended = token in self._prompter.stop_ids and bool(self._matcher or not sampling.ignore_eos)
-        generation.log_chance += float(logprobs[token])
+        generation.log_chance += (log_chance := float(logprobs[token]))
         self.ids.append(token)
         generation.tokens = len(self.ids)
         if sampling.logprobs is not None and not ended:
             generation.logprobs.append(self._logprob(logprobs, token, sampling.logprobs))
         text = self._text(self.ids[:-1] if ended else self.ids)
+        self._ends.append((len(text), log_chance))
         if self._matcher and not ended:
             self._matcher.consume_token(token)
             ended = self._matcher.is_stopped() and not self._matcher.is_error()
@@ -106,7 +112,12 @@ class TokenSequence:
         if sampling.must_call:
             grammar = self._prompter.calls.grammar(sampling.tools, several=sampling.several_calls)
             return matcher(vocabulary.tokenizer, grammar, "tool's schema")
-        if constraint := sampling.constraint:
+        schema = self.generation.own_schema
+        if (
+            constraint := Constraint.of_expert(schema, self._source)
+            if schema
+            else sampling.constraint
+        ):
             return matcher(
                 vocabulary.tokenizer, constraint.grammar(spaced=not raw), constraint.title
             )
@@ -136,7 +147,11 @@ class TokenSequence:
 
     def _text(self, ids: list[int]) -> str:
         sampling = self.generation.sampling
-        if sampling.constraint and self._bytes and not sampling.must_call:
+        if (
+            (sampling.constraint or self.generation.own_schema)
+            and self._bytes
+            and not sampling.must_call
+        ):
             text = self._bytes.decode_str(ids)  # Exactly what the grammar has seen.
             return text if self._context else text.removeprefix(" ")
         if not self._context:
@@ -155,6 +170,8 @@ class TokenSequence:
             generation.calls = calls if sampling.several_calls else calls[:1]
             if len(calls) > len(generation.calls):
                 generation.warnings.append(FIRST_CALL_ONLY)
+        if schema := generation.own_schema:
+            generation.fields = field_evidence(text, self._ends, schema, self._source)
         generation.text, generation.finish_reason = text, reason
 
     def _logprob(self, logprobs: Tensor, token: int, rivals: int) -> Logprob:

@@ -46,6 +46,14 @@ class TrainingData:
     """A row's loss should be 0 once it is answered right, which ends the training."""
 
 
+@dataclass(frozen=True)
+class Resolution:
+    pixels: int
+    """The most that the backbone sees of one image."""
+    more: str
+    """The setting that raises it, as `KEY=VALUE`."""
+
+
 class Method:
     """A method that is bound to a backbone. Making one loads no weights."""
 
@@ -70,6 +78,11 @@ class Method:
     def image_bytes(self, device: torch.device) -> int:
         """The most that one encoded image takes in the cache."""
         return 0
+
+    @property
+    def resolution(self) -> Resolution | None:
+        """If this is known, `learn` warns of images that are shrunk far."""
+        return None
 
     def footprint(self, device: torch.device) -> Footprint | None:
         """The memory that it needs. If this is known, `learn` checks first that there is room."""

@@ -1,5 +1,6 @@
 """Whether a release may become champion, and what a reviewer reads about it."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -128,6 +129,7 @@ def describe(
         taken = ", ".join(f"{other} ({n})" for other, n in after.traffic.items() if other != expert)
         by_others = f"; rows taken by {taken}" if taken else ""
         lines.append(f"- {name}: accuracy {accuracy}; routing {routing}{by_others}")
+        lines += _field_lines(before, after)
         if not before or (before.accuracy, before.routing) != (after.accuracy, after.routing):
             tags |= {f"accuracy.{name}": accuracy, f"routing.{name}": routing}
             tags |= {f"taken_by.{name}": taken[:4000]} if taken else {}
@@ -135,6 +137,18 @@ def describe(
     if len(description) > 4900:  # MLflow's column holds 5,000 characters.
         description = description[:4900].rpartition("\n")[0] + "\n\nThe tags hold every change."
     return description, tags
+
+
+def _field_lines(before: Score | None, after: Score) -> list[str]:
+    if after.wholly_right is None:
+        return []
+    old = before.fields if before else {}
+    # A field's name is the user's text, and MLflow shows the description as Markdown.
+    names = {name: re.sub(r"[`\s]+", " ", name)[:80] for name in after.fields}
+    return [
+        f"  - wholly right: {_change(before.wholly_right if before else None, after.wholly_right)}",
+        *(f"  - `{names[n]}`: {_change(old.get(n), now)}" for n, now in after.fields.items()),
+    ]
 
 
 def _pairs(manifest: Manifest, champion: Release | None) -> Iterator[_Pair]:

@@ -31,6 +31,7 @@ def outcomes(record: Record, expert_set: ExpertSet, routes: Sequence[Route]) -> 
 
 def _outcome(record: Record, expert_set: ExpertSet, row: int, route: Route) -> Outcome:
     answer, evidence, top, cut = None, math.nan, 0.0, False
+    fields: dict[str, float | None] = {}
     readout = expert_set.readout_of(route.expert)
     if readout.head:
         answer, evidence, top, _ = expert_set.predict(route, record.row(row))
@@ -40,10 +41,13 @@ def _outcome(record: Record, expert_set: ExpertSet, row: int, route: Route) -> O
         answer, cut = readout.shown(stored.text), stored.cut
         if stored.log_chance is not None and len(mix) == 1 and not cut:
             evidence = log_odds(stored.log_chance)
+            fields = expert_set.field_confidences(route, stored.fields, route.certainty)
     chance = expert_set.confidence(route, evidence, top)
     confidence = None if chance is None else chance * route.certainty
     references, kind = record.references[row], record.kinds[row]
-    given = Outcome(route.expert, answer, references, kind, route.nearest, confidence, cut)
+    given = Outcome(
+        route.expert, answer, references, kind, route.nearest, confidence, cut, fields=fields
+    )
     if answer is None or route.expert is None:
         return given
     refused = Outcome(None, expert_set.router.settings.fallback, references, kind, route.expert)
@@ -80,7 +84,8 @@ def scored_tests(
 def scorer_of(domain: Domain, requested: RequestedSettings | None = None) -> Scorer:
     """The scorer that the domain was learned with, unless this call names another."""
     asked = requested.scoring(domain.name) if requested else {}
-    data = DataSettings(**domain.tests[-1].data.model_dump() | asked)
+    stored = domain.tests[-1].data if domain.tests else domain.trainings[-1].settings.data
+    data = DataSettings(**stored.model_dump() | asked)
     return Scorer.of(data)
 
 

@@ -85,6 +85,10 @@ def summarise(
         cut={name: score.cut for name, score in scores.items() if score and score.cut},
         traffic={name: score.traffic for name, score in scores.items() if score},
         strict={name: s.strict for name, s in scores.items() if s and s.strict is not None},
+        fields={name: s.fields for name, s in scores.items() if s and s.wholly_right is not None},
+        wholly_right={
+            n: s.wholly_right for n, s in scores.items() if s and s.wholly_right is not None
+        },
         in_scope_accuracy={n: s.in_scope for n, s in scores.items() if s and s.refused is not None},
         out_of_scope_recall={
             n: s.refused for n, s in scores.items() if s and s.refused is not None

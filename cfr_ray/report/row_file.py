@@ -1,9 +1,7 @@
 """`evaluate --rows`: a line for each test row, as JSON Lines or CSV."""
 
-import csv
 import io
 import json
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,11 +14,11 @@ from cfr_ray.evaluation.record import Outcome, RowName
 from cfr_ray.evaluation.scorers import Scorer
 from cfr_ray.registry.manifest import Release
 from cfr_ray.registry.scoring import scored_tests
+from cfr_ray.report.sheets import write_csv
 from cfr_ray.report.stored_rows import read_again
 
 _ASKED, _GIVEN = ("id", "domain", "question", "reference"), ("answer", "expert", "confidence")
 _COLUMNS = *_ASKED, *_GIVEN, "score", "file", "images", "finish_reason"
-_FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)(\s*[-=+@]|[\t\r])")
 
 
 @dataclass
@@ -52,6 +50,8 @@ class RowFile:
             given = outcome.answer, outcome.expert, outcome.confidence, outcome.mark(scorer)
             values = *asked, *given, name.place, list(name.images), outcome.finish_reason
             self.lines.append(dict(zip(_COLUMNS, values, strict=True)))
+            if outcome.fields and self.out.suffix == ".jsonl":
+                self.lines[-1]["fields"] = {p: {"confidence": c} for p, c in outcome.fields.items()}
 
     def add_stored(self, release: Release, requested: RequestedSettings) -> Iterator[str]:
         """Yield a warning for each test set whose questions are left out."""
@@ -64,7 +64,9 @@ class RowFile:
 
     def write(self) -> None:
         if self.out.suffix == ".csv":
-            data = _table(self.lines).encode("utf-8-sig")  # Excel needs the mark.
+            rows = (line | {"images": "\n".join(line["images"])} for line in self.lines)
+            write_csv(file := io.BytesIO(), _COLUMNS, rows)
+            data = file.getvalue()
         else:
             data = "".join(json.dumps(x, ensure_ascii=False) + "\n" for x in self.lines).encode()
         try:
@@ -76,17 +78,3 @@ class RowFile:
 def one_or_all(references: Sequence[str]) -> str | list[str]:
     """As a data file gives them."""
     return references[0] if len(references) == 1 else list(references)
-
-
-def _table(lines: Iterable[dict[str, Any]]) -> str:
-    writer = csv.writer(file := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(_COLUMNS)
-    for line in lines:
-        writer.writerow(map(_cell, (line | {"images": "\n".join(line["images"])}).values()))
-    return file.getvalue()
-
-
-def _cell(value: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
-    value = json.dumps(value, ensure_ascii=False) if isinstance(value, list) else value
-    return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value

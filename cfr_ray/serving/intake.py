@@ -10,6 +10,7 @@ from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 from cfr_ray.config.settings import BackboneSettings
+from cfr_ray.data.image_files import with_pages
 from cfr_ray.data.images import Picture
 from cfr_ray.data.sample import Sample
 from cfr_ray.errors import DataError
@@ -50,6 +51,8 @@ class Intake:
         sample, loop = request.row, asyncio.get_running_loop()
         assert isinstance(sample, Sample)
         decoded: dict[Picture, Picture] = {}
+        if sample.images:
+            sample = await loop.run_in_executor(self._decoding, with_pages, sample)
         for picture in sample.images:  # One at a time, so that other requests' come in between.
             decoded[picture] = await loop.run_in_executor(self._decoding, _decoded, picture)
         request.row = replace(sample, images=tuple(map(decoded.__getitem__, sample.images)))

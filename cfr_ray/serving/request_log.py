@@ -14,6 +14,7 @@ from cfr_ray.config.settings import Settings
 from cfr_ray.data.dicom import is_dicom
 from cfr_ray.data.images import FORMATS, Picture
 from cfr_ray.data.location import Location
+from cfr_ray.data.pdf import is_pdf
 from cfr_ray.data.sample import Sample, ToolCall
 from cfr_ray.feedback.log import lines
 from cfr_ray.feedback.log.folder import FEEDBACK, REQUESTS, LogFolder
@@ -158,8 +159,9 @@ def _calls(calls: Iterable[ToolCall], clean: Callable[[str], str]) -> tuple[line
 
 def _file_name(picture: Picture) -> str:
     """Its checksum, and a suffix by which a desktop opens it. A replica has checked the image."""
-    data, suffix = picture.data or b"", "dcm"
-    if not is_dicom(data):
+    data = picture.data or b""
+    suffix = "pdf" if is_pdf(data) else "dcm" if is_dicom(data) else None
+    if suffix is None:
         form = str(Image.open(io.BytesIO(data), formats=FORMATS).format)
         suffix = _SUFFIXES.get(form, form.lower())
     return f"{picture.digest.hex()}.{suffix}"

@@ -89,7 +89,9 @@ class _AnswerRows:
             made = request.generation
             assert made is not None
             cut, chance = made.finish_reason == "length", round(made.log_chance, 4)
-            stored = StoredAnswer(made.text.strip(), made.tokens, cut, chance, made.out_of_context)
+            stored = StoredAnswer(
+                made.text.strip(), made.tokens, cut, chance, made.out_of_context, made.fields
+            )
             answers.append((row, key, stored))
         return self.test, answers
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from cfr_ray.config.settings import Settings
+from cfr_ray.methods.base import Resolution
 from cfr_ray.models.memory import Footprint
 from cfr_ray.runtime.executor import Executor
 from cfr_ray.runtime.loaded_model import LoadedModel
@@ -15,6 +16,7 @@ class BackboneFacts:
     image_bytes: int
     """The most that one encoded image takes in the cache."""
     footprint: Footprint | None
+    resolution: Resolution | None
 
 
 def describe_backbone(executor: Executor, settings: Settings, *, images: bool) -> BackboneFacts:
@@ -31,4 +33,5 @@ class _Describe:
     def run(self, model: LoadedModel) -> BackboneFacts:
         method = model.method
         image_bytes = method.image_bytes(model.device) if self.images else 0
-        return BackboneFacts(method.notice, image_bytes, method.footprint(model.device))
+        resolution = method.resolution if self.images else None
+        return BackboneFacts(method.notice, image_bytes, method.footprint(model.device), resolution)

@@ -37,6 +37,8 @@ class Split(NamedTuple):
     """Without it, the rows get only their embedders' views."""
     encoder: Encoder | None = None
     """In place of the method's own."""
+    rewrite: Callable[[Sample], Sample] | None = None
+    """Applied to each sample first."""
 
 
 def encode(
@@ -61,14 +63,14 @@ def encode(
     room = _room_for_images(context, settings, images * image_bytes)
     work: list[tuple[Shard, _EncodeShard]] = []
     encoded, targets = [], []
-    for rows, training, backbone, encoder in splits:
+    for rows, training, backbone, encoder, rewrite in splits:
         folder, shards = context.scratch / os.urandom(8).hex(), rows.shards()
         index = np.zeros(len(rows), ENTRY)
         encoded.append(EncodedSplit(EncodedRows(folder, index), [s.positions for s in shards]))
         for number, shard in enumerate(shards):
             size = image_bytes * shard.images * backbone
             room -= size if (fits := size <= room) else 0
-            unit = _EncodeShard(folder, number, training, backbone, verify, fits, encoder)
+            unit = _EncodeShard(folder, number, training, backbone, verify, fits, encoder, rewrite)
             work.append((shard, unit))
             verify &= not backbone
             targets.append((index, shard.positions))
@@ -91,8 +93,10 @@ class _EncodeShard:
     fits: bool
     """Whether the cache has room for its encodings."""
     encoder: Encoder | None
+    rewrite: Callable[[Sample], Sample] | None
 
     def __call__(self, model: LoadedModel, samples: list[Sample]) -> np.ndarray:
+        samples = [*map(self.rewrite, samples)] if self.rewrite else samples
         rows = [Encoded({}) for _ in samples]
         if self.encoder:
             rows = self.encoder(model, samples)

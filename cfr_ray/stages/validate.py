@@ -1,6 +1,6 @@
 """Trying a new expert on its validation rows."""
 
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -8,8 +8,10 @@ from cfr_ray.config.settings import Settings
 from cfr_ray.data.rows import Rows
 from cfr_ray.data.weights import Weights
 from cfr_ray.evaluation.record import Record
-from cfr_ray.evaluation.scorers import Scorer
+from cfr_ray.evaluation.scorers import Scorer, best_match
+from cfr_ray.extraction.leaves import spelled
 from cfr_ray.heads.calibration import log_odds
+from cfr_ray.heads.readout import Readout
 from cfr_ray.inference.expert_set import ExpertSet
 from cfr_ray.routing.router import Route, Router
 from cfr_ray.runtime.executor import Context
@@ -17,24 +19,32 @@ from cfr_ray.stages.answer import TestSet, answer_lacking
 from cfr_ray.stages.encoded_rows import EncodedRows
 
 
+class Validated(NamedTuple):
+    marks: np.ndarray
+    """Each row's score."""
+    evidence: np.ndarray
+    """The log-odds that the expert gave its own answer."""
+    field_marks: np.ndarray
+    """For each leaf of the JSON answers, whether it is right."""
+    field_evidence: np.ndarray
+
+
 def validate(
     context: Context,
     settings: Settings,
     name: str,
-    expert: Weights,
+    lora: Weights,
+    readout: Readout,
     rows: Rows,
     encoded: EncodedRows,
-    shown: Callable[[str], str] = str,
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return each row's score, and the log-odds that the expert gave its own answer.
-
-    `shown` turns what the expert generates into what a user gets.
-    """
+) -> Validated:
+    """`readout` has the LoRA's closed set or schema, if any."""
     alone = ExpertSet(
         0,
         Router((), settings.router, {}),
-        {name: expert},
+        {name: lora},
         settings.generate.max_tokens,
+        {name: readout},
         longest_answers={name: int(encoded.index["targets"].max())},
     )
     record, scorer = Record.of({}, rows), Scorer.of(settings.data)
@@ -42,5 +52,9 @@ def validate(
     test.want(alone, [Route({name: 1.0}, {}, 0.0)] * len(rows))
     answer_lacking(context, settings, alone, [test], f"{name}: validating")
     answers = [answer for row in record.answers for answer in row.values()]
-    marks = map(scorer, (shown(each.text) for each in answers), record.references, record.kinds)
-    return np.array([*marks]), np.array([log_odds(each.log_chance or 0) for each in answers])
+    marks = map(scorer, (readout.shown(e.text) for e in answers), record.references, record.kinds)
+    evidence, fields = [log_odds(each.log_chance or 0) for each in answers], []
+    for answer, references in zip(answers, record.references, strict=True):
+        if answer.fields and (match := best_match(answer.text, references)):
+            fields += [(right, answer.fields[spelled(path)]) for path, right in match.given.items()]
+    return Validated(np.array([*marks]), np.array(evidence), *np.reshape(fields, (-1, 2)).T)

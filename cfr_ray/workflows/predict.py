@@ -27,6 +27,7 @@ from cfr_ray.inference.runner import Sampling
 from cfr_ray.registry.home import Home
 from cfr_ray.registry.manifest import Release
 from cfr_ray.registry.scoring import scorer_of
+from cfr_ray.report.predictions import write_predictions
 from cfr_ray.report.row_file import one_or_all
 from cfr_ray.results import Predictions
 from cfr_ray.runtime import cache
@@ -63,7 +64,9 @@ class _PredictShard:
         lines = []
         for sample, request in zip(samples, requests, strict=True):
             answer = request.answer()
-            omitted = {key for key in ("warnings", "alternatives") if not getattr(answer, key)}
+            omitted = {
+                key for key in ("warnings", "alternatives", "fields") if not getattr(answer, key)
+            }
             lines.append({"id": sample.id, **answer.model_dump(exclude=omitted)})
             if sample.answers:
                 lines[-1]["reference"] = one_or_all(sample.answers)
@@ -88,15 +91,16 @@ class Predictor:
     def write(
         self, files: DomainFiles, out: Location, expert: str, *, route_only: bool
     ) -> Predictions:
-        """`out` is touched only once every answer is there."""
         _check_output(out, [*files.train, *chain.from_iterable(files.held_out)])
-        lines, experts = self.answers(files, expert, route_only=route_only), Counter[str]()
-        first, scores = next(lines), []
-        with out.create() as file:
-            for line in chain([first], lines):
-                file.write(json.dumps(line, ensure_ascii=False).encode() + b"\n")
+        experts, scores = Counter[str](), list[float]()
+
+        def counted() -> Iterator[dict[str, Any]]:
+            for line in self.answers(files, expert, route_only=route_only):
                 experts[line["expert"] or BASE] += 1
-                scores += [line["score"]] if "score" in line else []
+                scores.extend([line["score"]] if "score" in line else [])
+                yield line
+
+        write_predictions(out, counted())
         return Predictions(
             out=str(out),
             rows=experts.total(),
@@ -138,7 +142,7 @@ class Predictor:
         """The one that each domain is tested with, unless this call names another."""
         manifest = self.release.manifest
         usual = Scorer.of(manifest.settings.data)
-        own = {d.name: scorer_of(d, self.requested) if d.tests else usual for d in manifest.domains}
+        own = {d.name: scorer_of(d, self.requested) for d in manifest.domains}
         return dict([(None, usual), *own.items()])
 
     def _read(self, context: Context, files: DomainFiles) -> Rows:

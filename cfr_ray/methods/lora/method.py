@@ -10,7 +10,7 @@ from torch import nn
 from cfr_ray.config.settings import Settings
 from cfr_ray.data.sample import Sample
 from cfr_ray.data.weights import Files
-from cfr_ray.methods.base import Method, TrainingData
+from cfr_ray.methods.base import Method, Resolution, TrainingData
 from cfr_ray.methods.lora.adapter_import import import_adapter
 from cfr_ray.methods.lora.merging import merged_adapter
 from cfr_ray.methods.lora.runner import LoraRunner
@@ -57,6 +57,20 @@ class LoraMethod(Method):
             return max(sum(part.nbytes for part in each.inputs.values()) for each in largest)
         numbers = max(family.numbers(each.inputs) for each in largest)
         return numbers * self._answering_dtype(device).itemsize
+
+    @property
+    def resolution(self) -> Resolution | None:
+        prompter, backbone = self._prompter, self._settings.backbone
+        shown = [each.inputs.get("pixel_values") for each in prompter.largest_images]
+        pixels = max(0 if values is None else values.numel() // 3 for values in shown)
+        own_size = getattr(prompter.config.vision_config, "image_size", None)
+        can_tile = not prompter.image_options.keys().isdisjoint(prompter.family.tiling_switches)
+        more = "backbone.model=ANOTHER_MODEL"
+        if backbone.image_size and backbone.image_size != own_size:
+            more = "backbone.image_size=null"
+        elif can_tile and not backbone.tiling:
+            more = "backbone.tiling=true"
+        return Resolution(pixels, more) if pixels else None
 
     def footprint(self, device: torch.device) -> Footprint:
         return self._loader.footprint(device)

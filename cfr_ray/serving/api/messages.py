@@ -39,6 +39,29 @@ class ImagePart(Fields):
         return cls(type="image_url", image_url=_ImageUrl(url=url, detail=detail))
 
 
+class File(Fields):
+    file_data: str | None = None
+    filename: str | None = None
+    file_id: str | None = None
+    file_url: str | None = None
+
+    def as_image(self) -> ImagePart:
+        """OpenAI takes its data as a data: URI, or as base64 alone."""
+        if not self.file_data:
+            message = "Send the file itself, as file_data. The server keeps and fetches no files."
+            raise ApiError(400, "invalid_value", message, "messages")
+        is_uri = self.file_data[:5].lower() == "data:"
+        return ImagePart.of(self.file_data if is_uri else f"data:;base64,{self.file_data}")
+
+
+class _FilePart(Fields):
+    type: Literal["file"]
+    file: File
+
+
+_Part = Annotated[TextPart | ImagePart | _FilePart | _RefusalPart, Field(discriminator="type")]
+
+
 class CalledFunction(Fields):
     name: str
     arguments: str
@@ -53,7 +76,7 @@ class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: (
         Annotated[
-            list[Annotated[TextPart | ImagePart | _RefusalPart, Field(discriminator="type")]],
+            list[_Part],
             Field(max_length=MAX_MESSAGES, fail_fast=True),
         ]
         | str
@@ -67,7 +90,8 @@ class Message(Fields):
     def parts(self) -> Sequence[str | TextPart | ImagePart]:
         """The content in order. An earlier refusal is text that the assistant said."""
         content = [self.content] if isinstance(self.content, str) else self.content or []
-        parts = [part.refusal if isinstance(part, _RefusalPart) else part for part in content]
+        said = [part.refusal if isinstance(part, _RefusalPart) else part for part in content]
+        parts = [part.file.as_image() if isinstance(part, _FilePart) else part for part in said]
         return [part for part in (*parts, self.refusal) if part]
 
 

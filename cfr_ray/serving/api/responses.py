@@ -11,6 +11,7 @@ from cfr_ray.serving.api.messages import (
     MAX_MESSAGES,
     Call,
     CalledFunction,
+    File,
     ImagePart,
     Message,
     TextPart,
@@ -38,14 +39,16 @@ _Included = Literal[
 _REASONING_LEFT_OUT = "The input's reasoning items were left out. The model reads only the turns."
 
 
-class _Part(Fields):
-    type: Literal["input_text", "output_text", "text", "refusal", "input_image"]
+class _Part(File):
+    type: Literal["input_text", "output_text", "text", "refusal", "input_image", "input_file"]
     text: str = ""
     refusal: str = ""
     image_url: str | None = None
     detail: str | None = None
 
     def as_in_chat(self) -> TextPart | ImagePart:
+        if self.type == "input_file":
+            return self.as_image()
         if self.type == "input_image":
             return ImagePart.of(self.image_url or "", self.detail)
         return TextPart(type="text", text=self.text or self.refusal)

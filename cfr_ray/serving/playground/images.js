@@ -10,6 +10,7 @@ const MAX_FILE_BYTES = MAX_BODY_BYTES * 3 / 4 - 2 ** 20;
 /** The formats that the server reads, by how a file begins. A file's name and type may be wrong. */
 const SIGNATURES = {
   DICOM: /^.{128}DICM/s, // First, because its first 128 bytes may be another format's header.
+  PDF: /^%PDF-/,
   JPEG: /^\xff\xd8\xff/,
   PNG: /^\x89PNG/,
   WebP: /^RIFF.{4}WEBP/s,
@@ -31,7 +32,7 @@ export async function readImage(file) {
   const format = Object.keys(SIGNATURES).find(each => SIGNATURES[each].test(header));
   const bitmap = await createImageBitmap(file).catch(() => null);
   if (!format && !bitmap) {
-    throw new Error(`${name} is not an image that the server reads. Use JPEG, PNG, WebP, TIFF or DICOM.`);
+    throw new Error(`${name} is not an image that the server reads. Use JPEG, PNG, WebP, TIFF, PDF or DICOM.`);
   }
   try {
     if (bitmap && (!format || shouldShrink(file, bitmap, format, header))) return redrawn(file, bitmap);
@@ -70,7 +71,7 @@ function redrawn({name, size}, bitmap) {
 }
 
 function dataUri(file, format) {
-  const types = {DICOM: "application/dicom", PPM: "image/x-portable-anymap", "JPEG 2000": "image/jp2"};
+  const types = {PDF: "application/pdf", DICOM: "application/dicom", PPM: "image/x-portable-anymap", "JPEG 2000": "image/jp2"};
   return new Promise((resolve, reject) => {
     const reader = new FileReader();
     reader.onload = () => resolve(reader.result);

@@ -2,6 +2,7 @@
 
 const CLOSE_CALL = 0.2;
 const LIKELY = 0.05;
+const SURE_FIELD = 0.8;
 const ANYWAY = "To see its answer anyway, tick “Answer even what is unfamiliar”.";
 
 export function heading(cfr, model) {
@@ -23,7 +24,7 @@ export function describe(cfr, model, finished) {
   const choice = model === "auto" ? routersChoice(cfr) : usersChoice(cfr, model);
   if (!cfr.expert) return choice;
   const source = {head: "Its classifier", lora: "Its LoRA"}[cfr.via] ?? "It";
-  return finished ? `${choice} ${source} answered${confidence(cfr)}${alternatives(cfr.alternatives?.slice(1))}` : choice;
+  return finished ? `${choice} ${source} answered${confidence(cfr)}${alternatives(cfr.alternatives?.slice(1))}${toCheck(cfr.fields)}` : choice;
 }
 
 /** The scores rank the domains against each other, so one is high even when none fits. */
@@ -72,6 +73,12 @@ function confidence({confidence: chance}) {
   if (typeof chance !== "number") return ". There is no estimate of how likely it is to be right.";
   const figure = percent(chance).replace(">", "over ").replace("<", "under ");
   return `, with ${figure} confidence. That is the chance that the answer is right.`;
+}
+
+function toCheck(fields = {}) {
+  const unsure = Object.entries(fields).filter(([, {confidence: chance}]) => (chance ?? 1) < SURE_FIELD);
+  const listed = unsure.map(([path, {confidence: chance}]) => `${path} (${percent(chance)})`);
+  return listed.length ? ` Check these fields: ${listed.join(", ")}.` : "";
 }
 
 function alternatives(labels = []) {

@@ -88,8 +88,8 @@ class Forwarder:
     async def finish(self, request: Request, moved: Callable[[], None]) -> None:
         """Cancelling this closes the connection, which makes vLLM drop the request."""
         made = request.generation
-        assert made is not None
-        reply = ReplyStream(made, self._prompter)
+        assert made is not None and isinstance(request.row, Sample)
+        reply = ReplyStream(made, self._prompter, request.row.text)
         try:
             async with await self._post(request, made) as response:
                 async for line in response.content:

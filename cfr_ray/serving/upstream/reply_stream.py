@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from cfr_ray.data.sample import ToolCall
+from cfr_ray.extraction.evidence import field_evidence
 from cfr_ray.inference.runner import Generation, Logprob
 from cfr_ray.inference.sequence import FIRST_CALL_ONLY
 from cfr_ray.models.prompts.prompter import Prompter
@@ -11,8 +12,10 @@ from cfr_ray.serving.upstream.request_body import Json, forces_arguments
 
 
 class ReplyStream:
-    def __init__(self, made: Generation, prompter: Prompter) -> None:
-        self._made, self._prompter = made, prompter
+    def __init__(self, made: Generation, prompter: Prompter, source: str) -> None:
+        """`source` is the question's text, from which fields may be copied."""
+        self._made, self._prompter, self._source = made, prompter, source
+        self._ends: list[tuple[int, float]] = []
         self._text, self._calls = "", dict[int, dict[str, str]]()
         self.reason: str | None = None
         self._arguments_only = forces_arguments(made.sampling, prompter)
@@ -61,6 +64,8 @@ class ReplyStream:
             made.warnings.append(FIRST_CALL_ONLY)
         if not sampling.must_call and any(call.name in sampling.strict_tools for call in calls):
             made.warnings.append(_NOT_STRICT)
+        if schema := made.own_schema:
+            made.fields = field_evidence(text, self._ends, schema, self._source)
         made.text, made.calls = text, tuple(calls)
         made.finish_reason = "length" if self.reason == "length" else "stop"
 
@@ -82,6 +87,10 @@ class ReplyStream:
         else:
             entries = [*map(_entry, given.get("content") or ())]
         made.log_chance += sum(entry.logprob for entry in entries)
+        end = len(self._stripped)
+        for entry in reversed(entries):  # A chunk may have several tokens.
+            self._ends.append((end, entry.logprob))
+            end -= len(entry.token.decode(errors="ignore"))
         is_stop_token = choice.get("finish_reason") == "stop" and not has_text
         for entry in entries[: -1 if is_stop_token else None] if rivals is not None else ():
             likeliest = sorted(entry.top, key=lambda each: -each.logprob)[:rivals]

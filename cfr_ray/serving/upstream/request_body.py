@@ -10,6 +10,7 @@ from PIL import ExifTags, Image
 
 from cfr_ray.data.images import Picture
 from cfr_ray.data.sample import Sample
+from cfr_ray.extraction.schema import for_input
 from cfr_ray.inference.request import Request
 from cfr_ray.inference.runner import Generation, Sampling
 from cfr_ray.inference.sequence import NO_TOOLS
@@ -26,7 +27,8 @@ def body_of(request: Request, made: Generation, prompter: Prompter) -> Json:
     body = _sampling(sampling, prompter)
     body["max_tokens"] = min(sampling.max_tokens, prompter.limit - made.row.length)
     rivals = sampling.logprobs
-    if rivals is None and request.expert_set.readout_of(request.route.expert).calibration:
+    readout = request.expert_set.readout_of(request.route.expert)
+    if rivals is None and (readout.calibration or readout.schema):
         rivals = 0
     if sample.raw:
         return body | {"prompt": prompter.prompt_ids(sample), "logprobs": rivals}
@@ -35,6 +37,8 @@ def body_of(request: Request, made: Generation, prompter: Prompter) -> Json:
     if (closed := made.mix and made.mix[0][0].choices) and not sampling.is_constrained:
         # Many templates have a reply begin with a space, and vLLM allows only what is listed.
         body["structured_outputs"] = {"choice": [*closed, *(f" {each}" for each in closed)]}
+    if schema := made.own_schema:
+        body["structured_outputs"] = {"json": for_input(json.loads(schema), sample.text)}
     return body | _prompt(sample, made, prompter)
 
 

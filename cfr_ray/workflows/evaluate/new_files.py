@@ -26,6 +26,7 @@ from cfr_ray.stages.answer import TestSet, answer_lacking
 from cfr_ray.stages.encode import Split, encode
 from cfr_ray.stages.read import checking, warnings_of
 from cfr_ray.workflows.call_settings import with_known_reading
+from cfr_ray.workflows.learn.objects import ObjectAnswers, with_fields_scorer
 
 
 def evaluate_files(
@@ -56,10 +57,13 @@ def evaluate_files(
                 requested.for_domain(settings, name),
             )
             own = with_known_reading(own, known, requested, name, lists=True)
-            scorer = Scorer.of(own.data)
-            scorers[name] = scorer_of(known, requested) if known and known.tests else scorer
             with checking(context, own, name) as checker:
                 rows[name] = checker.rows_to_score(files)
+            if known and known.tests:
+                scorers[name] = scorer_of(known, requested)
+            else:
+                own = with_fields_scorer(own, ObjectAnswers.of(rows[name]), requested, name)
+                scorers[name] = Scorer.of(own.data)
             empty = [f"{files.location}: has no rows with answers.", *checker.warnings]
             found = checker.problems.texts() or empty * (not len(rows[name]))
             problems += [for_domain(text, name, located) for text in found]

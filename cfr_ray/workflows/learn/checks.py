@@ -26,6 +26,7 @@ from cfr_ray.runtime.executor import Context
 from cfr_ray.stages.read import checking, warnings_of
 from cfr_ray.workflows.call_settings import CallSettings, with_known_reading
 from cfr_ray.workflows.learn.flags import LearnFlags
+from cfr_ray.workflows.learn.objects import ObjectAnswers, with_fields_scorer
 
 _MOST_VALIDATION_ROWS = 1000
 
@@ -42,6 +43,7 @@ class CheckedDomain:
     usage: Usage
     corrects: bool = False
     """Whether its rows are corrections to a known domain."""
+    objects: ObjectAnswers = ObjectAnswers()
 
     @cached_property
     def answers(self) -> TrainingLabels:
@@ -140,10 +142,11 @@ def check_domains(
         except DataError as error:
             refusals.append(for_domain(str(error), name, located))
         warnings += warnings_of(checker, name, located)
+        objects = ObjectAnswers.of(train) if settings.spec.has_heads else ObjectAnswers()
         domains.append(
             CheckedDomain(
                 name,
-                settings,
+                with_fields_scorer(settings, objects, call.requested, name),
                 files,
                 train,
                 test,
@@ -151,6 +154,7 @@ def check_domains(
                 checker.test_sources,
                 checker.usage,
                 corrects=len(train) <= most,
+                objects=objects,
             )
         )
     if refusals:

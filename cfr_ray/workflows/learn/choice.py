@@ -54,30 +54,36 @@ def choose(
 ) -> Choice:
     """Pick the one with the higher accuracy on unseen rows. `lora` is its training's folder."""
     domain, marks, warnings, why = plan.domain, np.empty(0), list[str](), None
-    readout = Readout(choices=plan.choices, renamed=plan.renamed)
-    rows = spread(domain.train, domain.validation, MOST_ANSWERED)
+    readout, rows = plan.lora_readout, spread(domain.train, domain.validation, MOST_ANSWERED)
     if lora and len(rows) and not (head and plan.must_be_head):
         held = domain.train.take(rows), split.rows.take(rows.tolist())
-        expert = trained_expert(plan, lora)
-        marks, evidence = validate(
-            context, domain.settings, domain.name, expert, *held, readout.shown
+        found = validate(
+            context, domain.settings, domain.name, trained_expert(lora), readout, *held
         )
-        readout = replace(readout, calibration=Calibration.fit(evidence, marks))
+        # A JSON answer is right only if all of its fields are.
+        marks, right = found.marks, np.floor(found.marks) if readout.schema else found.marks
+        readout = replace(
+            readout,
+            calibration=Calibration.fit(found.evidence, right),
+            label_calibration=Calibration.fit(found.field_evidence, found.field_marks),
+        )
     by_lora = estimate(marks) if len(marks) else SURE
     if head and len(marks):
         why = (
             f"On held-out rows, the head has {percent(head)} right and the LoRA {marks.mean():.0%}."
         )
     if head and (plan.must_be_head or (lora and estimate(head.marks) >= by_lora)):
-        readout = replace(head.readout, choices=plan.choices, renamed=plan.renamed)
+        readout = replace(head.readout, choices=plan.choices, renamed=readout.renamed)
         marks, rows = head.marks, head.rows
     if head and head.single_rows:
         warnings.append(_about_single_rows(domain.name, head.single_rows))
     if readout.calibration is None and bool(readout.head) == bool(plan.earlier.head):
-        kept = plan.earlier.calibration, plan.earlier.label_calibration
-        readout = replace(readout, calibration=kept[0], label_calibration=kept[1])
+        of_labels = readout.label_calibration or plan.earlier.label_calibration
+        readout = replace(
+            readout, calibration=plan.earlier.calibration, label_calibration=of_labels
+        )
     held_out = _held_out(plan, marks, rows) if len(marks) else None
-    if not plan.earlier:  # The rows of an extension may rightly have mostly one answer.
+    if not plan.extends:  # The rows of an extension may rightly have mostly one answer.
         warnings += _if_useless(domain.name, held_out)
     return Choice(readout, held_out, warnings, why)
 
@@ -88,9 +94,9 @@ def spread(rows: Rows, mask: np.ndarray, most: int) -> np.ndarray:
     return np.sort(positions[np.argsort(rows.prompts[positions], kind="stable")[:most]])
 
 
-def trained_expert(plan: ExpertPlan, folder: Location) -> Weights:
+def trained_expert(folder: Location) -> Weights:
     read = partial(read_expert, folder)
-    return Weights(checksum(read()), read, choices=plan.choices)
+    return Weights(checksum(read()), read)
 
 
 def estimate(marks: np.ndarray) -> float:

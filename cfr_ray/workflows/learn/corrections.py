@@ -7,7 +7,6 @@ import numpy as np
 
 from cfr_ray.data.labels import OUT_OF_SCOPE
 from cfr_ray.heads.ledger import Ledger
-from cfr_ray.heads.readout import Readout
 from cfr_ray.methods.base import TrainingData
 from cfr_ray.registry.manifest import Domain, Release
 from cfr_ray.routing.moments import Features
@@ -52,7 +51,10 @@ def correct(job: Job, encoded: EncodedDomain, base: Release | None) -> Prepared:
 
     def finish(trained: TrainingResult | None) -> NewExpert:
         weights = trained.weights["expert"] if trained else solved.weights
-        readout = replace(solved.readout, choices=plan.choices, renamed=plan.renamed)
+        held = plan.lora_readout
+        readout = replace(
+            solved.readout, choices=held.choices, renamed=held.renamed, schema=held.schema
+        )
         return replace(solved, weights=weights, readout=readout if weights else solved.readout)
 
     return Prepared(training, finish)
@@ -98,9 +100,10 @@ def _training(job: Job, encoded: EncodedDomain, base: Release, old: Domain) -> T
     start = base.expert(old)
     if not domain.settings.spec.has_heads:  # Such a method trains on corrections as on any rows.
         return training_plan(job, encoded, base, start)
-    expert, shown = replace(start, choices=plan.choices), Readout(renamed=plan.renamed).shown
-    marks, _ = validate(job.context, domain.settings, domain.name, expert, asked, rows, shown)
-    if (marks == 1).all():
+    found = validate(
+        job.context, domain.settings, domain.name, start, plan.lora_readout, asked, rows
+    )
+    if (found.marks == 1).all():
         return None
     each = max(_FEWEST_A_ROW, math.ceil(_ANCHORS / len(rows)))
     repeated = rows.take([*range(len(rows))] * each)

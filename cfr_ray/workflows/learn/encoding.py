@@ -1,14 +1,19 @@
 """Encoding the rows of all of a command's domains in one pass."""
 
+import math
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from cfr_ray.models.memory import Footprint, TrainingLoad
-from cfr_ray.stages.describe import describe_backbone
+from cfr_ray.stages.describe import BackboneFacts, describe_backbone
 from cfr_ray.stages.encode import Split, encode
 from cfr_ray.workflows.learn.job import Job
+from cfr_ray.workflows.learn.objects import with_keys_in_order
 from cfr_ray.workflows.learn.plan import EncodedDomain, ExpertPlan
+
+_MEASURED_ROWS, _SHRUNK_FAR = 200, 2.5
 
 
 def encode_domains(job: Job, plans: Sequence[ExpertPlan]) -> list[EncodedDomain]:
@@ -28,11 +33,13 @@ def encode_domains(job: Job, plans: Sequence[ExpertPlan]) -> list[EncodedDomain]
         _require_room(footprint, plan)
         if plan.trains and not plan.domain.corrects:
             executor.check_room(plan.domain.settings)
-    splits = [
-        Split(rows, training, plan.uses_backbone)
-        for plan in plans
-        for rows, training in ((plan.domain.train, True), (plan.domain.test, False))
-    ]
+        job.warn(plan.warnings + _about_shrinking(job, plan, facts))
+    splits = []
+    for plan in plans:
+        schema, backbone = plan.lora_readout.schema, plan.uses_backbone
+        rewrite = partial(with_keys_in_order, schema) if schema else None
+        splits += [Split(plan.domain.train, True, backbone, rewrite=rewrite)]
+        splits += [Split(plan.domain.test, False, backbone)]
     title = f"{', '.join(plan.domain.name for plan in plans)}: encoding"
     trains = any(plan.trains and not plan.domain.corrects for plan in plans)
     done = encode(job.context, settings, title, splits, verify=is_first, trains=trains, facts=facts)
@@ -40,6 +47,25 @@ def encode_domains(job: Job, plans: Sequence[ExpertPlan]) -> list[EncodedDomain]
     for each in encoded:
         _require_room(footprint, each.plan, each.train.rows.index["length"])
     return encoded
+
+
+def _about_shrinking(job: Job, plan: ExpertPlan, facts: BackboneFacts | None) -> list[str]:
+    """A warning if the backbone sees the domain's images at far less than their size."""
+    rows, seen = plan.domain.train, facts.resolution if facts else None
+    if not (plan.trains and rows.has_images and seen):
+        return []
+    some = rows.take(np.flatnonzero(rows.index["images"])[:_MEASURED_ROWS])
+    sizes = sorted((p.size for each in some for p in each.images if p.size), key=math.prod)
+    width, height = sizes[len(sizes) // 2]
+    if (factor := math.sqrt(width * height / seen.pixels)) < _SHRUNK_FAR:
+        return []
+    # Only a first `learn` can set these.
+    command = "run `cfr upgrade --to NEW_AGENT` with" if job.call.start else "start the agent with"
+    return [
+        f"{plan.domain.name}: a typical image of {width:,} × {height:,} pixels is shrunk to "
+        f"1/{factor:.1f} of its side, so small print and fine detail are lost. To keep more, "
+        f"{command}: --set {seen.more}"
+    ]
 
 
 def _require_room(

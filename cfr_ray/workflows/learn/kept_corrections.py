@@ -25,6 +25,7 @@ from cfr_ray.workflows.learn.corrections import correct, corrected_in_closed_for
 from cfr_ray.workflows.learn.encoding import encode_domains
 from cfr_ray.workflows.learn.flags import LearnFlags
 from cfr_ray.workflows.learn.job import Job
+from cfr_ray.workflows.learn.objects import ObjectAnswers
 from cfr_ray.workflows.learn.plan import plan_expert
 
 _Made = tuple[NewExpert, History, TestSet]
@@ -106,7 +107,13 @@ def _from_file(
     rows = rows.take(_still_meant([each.answers for each in rows], draft, new, stored))
     if not len(rows):
         return None
-    domain = replace(replacing, train=rows, test=rows.take(np.empty(0, int)), corrects=True)
+    domain = replace(
+        replacing,
+        train=rows,
+        test=rows.take(np.empty(0, int)),
+        corrects=True,
+        objects=ObjectAnswers.of(rows),
+    )
     job = replace(job, flags=LearnFlags(extend=True))
     (encoded,) = encode_domains(job, [plan_expert(domain, draft, job.flags)])
     prepared = correct(job, encoded, draft)

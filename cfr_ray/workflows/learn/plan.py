@@ -1,10 +1,12 @@
 """What a domain's expert will be made of, decided from its rows before any is encoded."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from cfr_ray.data.labels import key_of
 from cfr_ray.errors import DataError, InputError
 from cfr_ray.evaluation.record import Record
+from cfr_ray.extraction.schema import dumped
 from cfr_ray.heads.features import WAVES
 from cfr_ray.heads.head import HeadKind
 from cfr_ray.heads.moments import described_head
@@ -31,15 +33,38 @@ class ExpertPlan:
     enrols: bool = False
     earlier: Readout = field(default_factory=Readout)
     """Of the domain that is extended."""
+    extends: bool = False
     may_train: bool = False
     """Whether it is left to the head's accuracy, and a trial, if a LoRA trains."""
 
-    @property
-    def renamed(self) -> dict[str, str]:
-        """What `relabel` made of its LoRA's choices, but for those that are now taught again."""
-        taught = {*map(key_of, self.domain.answers.distinct)}
+    @cached_property
+    def lora_readout(self) -> Readout:
+        """What its LoRA is held to. A label that is taught again loses its `relabel`."""
+        taught, objects = {*map(key_of, self.domain.answers.distinct)}, self.domain.objects
         pairs = self.earlier.renamed.items()
-        return {old: new for old, new in pairs if old in self.choices and key_of(old) not in taught}
+        renamed = {
+            old: new for old, new in pairs if old in self.choices and key_of(old) not in taught
+        }
+        schema = objects.extending(self.earlier.schema) if self.extends else objects.schema
+        is_held = self.domain.settings.expert.closed and not (self.choices or self.enrols)
+        return Readout(
+            choices=self.choices, renamed=renamed, schema=dumped(schema) if is_held else None
+        )
+
+    @property
+    def warnings(self) -> list[str]:
+        name, others = self.domain.name, self.domain.objects.others
+        if self.earlier.schema and others and not self.lora_readout.schema:
+            return [
+                f"{name}: the answer of {others[0]} is no JSON object, so its schema is dropped."
+            ]
+        if self.trains and self.lora_readout.schema and others:
+            return [
+                f"{name} answers only with JSON objects, so it can never give the answers of "
+                f"{len(others):,} rows: {'; '.join(others[:5])}. Fix them, or pass "
+                f"--set domains.{name}.expert.closed=false to let it write freely."
+            ]
+        return []
 
     @property
     def uses_backbone(self) -> bool:
@@ -122,4 +147,6 @@ def _extension(domain: CheckedDomain, base: Release, old: Domain) -> ExpertPlan:
             raise DataError(f"{domain.name} has only a head, and these answers are no labels.")
     choices = (*earlier.choices, *new) if earlier.choices and asked.closed and stays_closed else ()
     kind = head[0] if head and solves else None
-    return ExpertPlan(domain, trains and teaches, kind, by_head, choices, earlier=earlier)
+    return ExpertPlan(
+        domain, trains and teaches, kind, by_head, choices, earlier=earlier, extends=True
+    )

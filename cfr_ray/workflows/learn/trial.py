@@ -87,8 +87,8 @@ def _by_trial(job: Job, undecided: Sequence[EncodedDomain]) -> dict[str, bool]:
         assert head is not None
         scored = np.arange(len(training.data.rows), len(domain.train))
         held = domain.train.take(scored), trial.train.rows.take(scored.tolist())
-        expert = trained_expert(trial.plan, training.folder)
-        marks, _ = validate(job.context, domain.settings, domain.name, expert, *held)
+        expert = trained_expert(training.folder), trial.plan.lora_readout
+        marks = validate(job.context, domain.settings, domain.name, *expert, *held).marks
         may_win[domain.name] = wins = bool(1 - marks.mean() <= _ERRORS * (1 - estimate(head.marks)))
         job.why[domain.name] = (
             f"The head has {percent(head)} of held-out rows right, and a LoRA {marks.mean():.0%} "

@@ -1,5 +1,6 @@
 """The domain that takes the place of several: all of it but its trained weights."""
 
+import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from cfr_ray.config.settings import DataSettings
 from cfr_ray.data.labels import key_of
 from cfr_ray.data.weights import Files
 from cfr_ray.errors import InputError
+from cfr_ray.extraction.schema import dumped, merged
 from cfr_ray.heads.calibration import Calibration
 from cfr_ray.heads.head import HeadKind
 from cfr_ray.heads.ledger import Ledger
@@ -71,6 +73,8 @@ class MergedDomain:
                 warnings.append(f"{member.name} answered by its head, and now by the merged LoRA.")
             if readout.choices and self.is_trained and not self._choices:
                 warnings.append(f"{member.name}'s answers are no longer held to its closed set.")
+            if readout.schema and not self._schema:
+                warnings.append(f"{member.name}'s answers are no longer held to its schema.")
         return warnings
 
     def store(self, weights: Files | None) -> Domain:
@@ -140,7 +144,7 @@ class MergedDomain:
         """The members' centres follow each other in the merged moments, so their ledgers shift."""
         if self._head is None:
             return None
-        merged, before = Ledger(), Counter[str]()
+        joined, before = Ledger(), Counter[str]()
         for member, files in zip(self.members, self._files, strict=True):
             ledger = Ledger.load(self.base.head_files(member))
             for view, moments in load_moments(files).items():
@@ -148,8 +152,8 @@ class MergedDomain:
                     count = len(moments.groups.counts)
                     ledger = ledger.with_centres_moved(view, before[view] + np.arange(count))
                     before[view] += count
-            merged += ledger
-        return self._head.dump() | merged.dump()
+            joined += ledger
+        return self._head.dump() | joined.dump()
 
     @property
     def _choices(self) -> tuple[str, ...]:
@@ -166,9 +170,14 @@ class MergedDomain:
         if self.by_head and self._head:
             with threadpool_limits(1):
                 head = self._head.solve()
-        return Readout(
-            head, self._choices, of_answers, of_labels, renamed if self.is_trained else {}
-        )
+        if not self.is_trained:
+            return Readout(head, (), of_answers, of_labels)
+        return Readout(head, self._choices, of_answers, of_labels, renamed, self._schema)
+
+    @property
+    def _schema(self) -> str | None:
+        schemas = [json.loads(each.schema) for each in self._answerings if each.schema]
+        return dumped(reduce(merged, schemas)) if len(schemas) == len(self.members) else None
 
     def _rescored(self, test: StoredTest) -> StoredTest:
         return test.model_copy(
