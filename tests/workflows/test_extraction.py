@@ -159,3 +159,26 @@ def test_a_huge_page_is_rendered_small_and_a_broken_pdf_is_named():
     assert max(Picture("poster", file.getvalue()).load().size) <= 2049
     with pytest.raises(DataError, match=r"a\.pdf cannot be read as a PDF"):
         Picture("a.pdf", b"%PDF-1.7 and no more").pages()
+
+
+def test_a_pdf_is_read_however_a_row_gives_it_unless_it_is_only_cited(tmp_path):
+    (tmp_path / "a.pdf").write_bytes(data := document("red", "blue"))
+    encoded = base64.b64encode(data).decode()
+    parts = [
+        {"type": "file", "file": {"file_data": f"data:application/pdf;base64,{encoded}"}},
+        {"type": "input_file", "file_data": encoded},
+        {"type": "document", "source": {"type": "base64", "data": encoded}},
+    ]
+    asked = [[{"role": "user", "content": [part, {"type": "text", "text": "q"}]}] for part in parts]
+    rows = [{"messages": [*each, {"role": "assistant", "content": "a"}]} for each in asked]
+    for key, value in (("pdf", "a.pdf"), ("scan", encoded), ("source", "manual.pdf")):
+        rows.append({"question": "q", "answer": "a", key: value})
+    agent = Agent(home=tmp_path / "home")
+    tiny.write_rows(tmp_path / "train.jsonl", rows)
+    check = agent.check(tmp_path / "train.jsonl", samples=True)
+    assert (check.problems, [each.images for each in check.samples]) == ([], [2, 2, 2, 2, 2, 0])
+    (beside := tmp_path / "beside").mkdir()
+    (beside / "a.pdf").write_bytes(data)
+    (beside / "a.json").write_text('{"total": 1}')
+    (sample,) = agent.check(beside, overrides={"data.question": "q"}, samples=True).samples
+    assert (sample.images, sample.answer) == (2, '{"total": 1}')

@@ -11,16 +11,18 @@ _EMBEDDED = "the embedded image"
 _MAX_PATH = 2048
 _SUFFIX = re.compile(r"[^\s.]\.([A-Za-z0-9]{3,5})(?:(?<=nii)\.gz)?(?:\?\S*)?$")
 _SEPARATOR = re.compile(r"(?<=\.[A-Za-z]{3})[;,|] ?|(?<=\.[A-Za-z]{4})[;,|] ?")
-_SOURCE = ("bytes", "path", "url", "data", "source", "fileUri", "file_uri")
+_SOURCE = ("bytes", "path", "url", "data", "source", "fileUri", "file_uri", "file_data")
 _MEDIA = {
     **dict.fromkeys([".mp4", ".avi", ".mov", ".mkv", ".webm", ".mpg", ".mpeg", ".m4v"], "video"),
     **dict.fromkeys([".wav", ".mp3", ".flac", ".ogg", ".m4a", ".opus", ".aac"], "audio"),
     # These cannot be decoded, so their rows are refused, and not learned without them.
     **dict.fromkeys([".heic", ".heif", ".svg", ".nii", ".nrrd", ".mha", ".svs", ".dng"], "image"),
 }
-# How JPEG, PNG, GIF, WebP, TIFF and BMP files begin.
-_BASE64 = re.compile(r"(/9j/|iVBORw0KGg|R0lGOD|UklGR|SUkq|TU0A|Qk)[A-Za-z0-9+/]{32}[^.]*")
-_MAGIC = re.compile(rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II\*|MM\0\*|BM|.{128}DICM", re.DOTALL)
+# How JPEG, PNG, GIF, WebP, TIFF, PDF and BMP files begin.
+_BASE64 = re.compile(r"(/9j/|iVBORw0KGg|R0lGOD|UklGR|SUkq|TU0A|JVBERi0|Qk)[A-Za-z0-9+/]{32}[^.]*")
+_MAGIC = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8|RIFF....WEBP|II\*|MM\0\*|%PDF-|BM|.{128}DICM", re.DOTALL
+)
 
 
 def kind_of_file(value: Any) -> str | None:
@@ -43,7 +45,7 @@ def kind_of_file(value: Any) -> str | None:
         return None
     if inline := re.match("data:(image|video|audio)/", value):
         return inline[1]
-    if _BASE64.fullmatch(value):
+    if _BASE64.fullmatch(value) or value.startswith("data:application/pdf"):
         return "image"
     if len(value) > _MAX_PATH or "\n" in value or not (end := _SUFFIX.search(value.rstrip())):
         return None

@@ -24,6 +24,8 @@ _PLACEHOLDER = re.compile(
     r"<\|?(?:image|img)[ _]?\d+\|?>|<\|(?:image|image_pad|vision_start)\|>|<ImageHere>"
     r"|<start_of_image>|\[(?:IMG|IMAGE)\d*\]|^<(?P<media>video|audio)>|<(?P<last>video|audio)>$"
 )
+_CITING = re.compile("source|url|link|ref|cit|title|origin|meta")
+_LONGEST_NAME = 2048
 
 
 @lru_cache(4096)
@@ -64,7 +66,10 @@ def keyed_images(row: Row, inline: Sequence[Picture], files: ImageFiles) -> list
 
 
 def _is_image(row: Row, key: str) -> bool:
-    return kind_of_file(row.fields[key]) == "image"
+    """A PDF under a key such as `source` is only cited."""
+    value = row.fields[key]
+    is_cited = _CITING.search(plain(key)) and ".pdf" in str(value)[:_LONGEST_NAME].lower()
+    return kind_of_file(value) == "image" and not is_cited
 
 
 def _found(row: Row, key: str, files: ImageFiles) -> tuple[object, ...]:

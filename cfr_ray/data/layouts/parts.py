@@ -13,7 +13,8 @@ from cfr_ray.data.layouts.base import Message
 from cfr_ray.data.sample import split_markers
 from cfr_ray.errors import DataError
 
-_IMAGE = ("imageurl", "image", "url", "path", "source", "inlinedata", "filedata", "value")
+_IMAGE = ("imageurl", "image", "url", "path", "source", "inlinedata", "filedata", "file", "value")
+_DOCUMENTS = ("file", "inputfile", "document")
 _TEXT = ("text", "value", "content", "refusal")
 _TAG = re.compile(r"<(?:img|image)>([^<>\n]{1,2048})</(?:img|image)>")
 _PART_TYPE = re.compile("[a-z][a-zA-Z_-]*")
@@ -91,4 +92,4 @@ def kind_of_part(piece: Any) -> str | None:
         return match[0]
     if piece.get("type") == "refusal":
         return "text"
-    return "image" if name in ("inlinedata", "filedata") else None
+    return "image" if name in ("inlinedata", "filedata", *_DOCUMENTS) else None
