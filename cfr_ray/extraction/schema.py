@@ -6,7 +6,6 @@ Beside the standard keywords, a string has `x-seen`: how often its values were i
 import json
 import re
 from collections.abc import Iterator
-from decimal import Decimal
 from typing import Any, NamedTuple
 
 from cfr_ray.data.fields.values import DECODER, json_text
@@ -38,9 +37,7 @@ class Seen(NamedTuple):
 
 def schema_of(value: Any, source: str) -> Schema:
     """The schema of one answer. `source` is the text of its question."""
-    schema: Schema = {
-        "type": ["number" if isinstance(value, Decimal) else _TYPES.get(type(value), "number")]
-    }
+    schema: Schema = {"type": [_TYPES.get(type(value), "number")]}
     if isinstance(value, dict):
         schema["properties"] = {key: schema_of(inner, source) for key, inner in value.items()}
         schema |= {"required": list(value), "additionalProperties": False}
@@ -61,8 +58,8 @@ def merged(first: Schema, second: Schema) -> Schema:
         both["items"] = merged(first["items"], second["items"])
     if _SEEN in first and _SEEN in second:
         one, other = Seen(*first[_SEEN]), Seen(*second[_SEEN])
-        counts = (a + b for a, b in zip(one[:3], other[:3], strict=True))
-        both[_SEEN] = Seen(*counts, max(one.longest, other.longest))  # type: ignore[call-arg]
+        counts = one.values + other.values, one.spans + other.spans, one.found + other.found
+        both[_SEEN] = Seen(*counts, max(one.longest, other.longest))
     if "object" in first["type"] and "object" in second["type"]:
         for keyword in ("properties", "required", "additionalProperties"):
             both.pop(keyword, None)
@@ -102,13 +99,9 @@ def for_input(schema: Schema, source: str) -> Schema:
         if "properties" in own:
             made["properties"] = {key: plain(inner) for key, inner in own["properties"].items()}
         seen = Seen(*own.get(_SEEN, (0, 0, 0, 0)))
-        is_text = {*own["type"]} <= {"string", "null"}
-        # New values may be longer than any so far.
-        if (
-            is_text
-            and seen.share(seen.spans) >= _ALWAYS
-            and (spans := _spans(source, 2 * seen.longest + 2, room))
-        ):
+        is_copied = seen.share(seen.spans) >= _ALWAYS and {*own["type"]} <= {"string", "null"}
+        longest = 2 * seen.longest + 2  # New values may be longer than any so far.
+        if is_copied and (spans := _spans(source, longest, room)):
             room -= sum(map(len, spans))
             made["enum"] = [*spans, "", *[None] * ("null" in own["type"])]
         return made
@@ -120,11 +113,8 @@ def invented(answer: Any, schema: Schema, source: str) -> Iterator[bool]:
     """For each leaf: whether its field is mostly copied, while this value is not in the input."""
     for path, value in leaves(answer):
         seen = Seen(*_at(schema, path).get(_SEEN, (0, 0, 0, 0)))
-        yield (
-            isinstance(value, str)
-            and seen.share(seen.found) >= _MOSTLY
-            and not is_in(value, source)
-        )
+        is_mostly_copied = seen.share(seen.found) >= _MOSTLY
+        yield is_mostly_copied and isinstance(value, str) and not is_in(value, source)
 
 
 def is_in(value: str, source: str) -> bool:

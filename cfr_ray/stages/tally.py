@@ -23,13 +23,11 @@ def unfixed(
     answer_lacking(context, settings, expert_set, [given])
     scorer = Scorer.of(settings.data)
     found = zip(given.record.names, outcomes(given.record, expert_set, routes), strict=True)
-    return [
-        (row, each)
-        for row, each in found
-        if each.expert not in (name, None)
-        or each.mark(scorer) < 1
-        or not (each.expert or each.is_out_of_scope)
-    ]
+
+    def is_fixed(outcome: Outcome) -> bool:
+        return outcome.mark(scorer) == 1 and (outcome.is_out_of_scope or outcome.expert == name)
+
+    return [(row, outcome) for row, outcome in found if not is_fixed(outcome)]
 
 
 def tally(

@@ -14,7 +14,7 @@ from cfr_ray.errors import InputError
 from cfr_ray.evaluation.record import Record
 from cfr_ray.heads.ledger import Ledger, Taught
 from cfr_ray.heads.moments import HeadMoments
-from cfr_ray.registry.manifest import Domain, Release, StoredTraining
+from cfr_ray.registry.manifest import Domain, Release, StoredCorrections, StoredTraining
 from cfr_ray.routing.moments import Features, dump_moments, load_moments, take
 from cfr_ray.routing.pins import dump_pins, load_pins, same_rows
 from cfr_ray.stages.store import History, NewExpert, store_domain
@@ -61,26 +61,18 @@ class WithoutRows:
     def store(self, features: Features) -> Domain:
         """`features` are those of `rows`."""
         base, domain = self.base, self.domain
-        positions = np.array([*self.owners])
-        gone, features = (
-            self.ledger.take(positions),
-            take(features, np.array([*self.owners.values()])),
-        )
-        head, routing = HeadMoments.load(base.head_files(domain)), base.moments(domain).read()
+        positions, rows = np.array([*self.owners.items()]).T
+        gone, features = self.ledger.take(positions), take(features, rows)
+        head, files = HeadMoments.load(base.head_files(domain)), base.moments(domain).read()
         assert head is not None
         with threadpool_limits(1):
             head = head_without(head, gone, features)
             if not set(head.answers) - {OUT_OF_SCOPE}:
-                raise InputError(
-                    f"That leaves no row to answer from. Run: cfr forget {domain.name}"
-                )
+                raise InputError(f"That leaves no row to answer. Run: cfr forget {domain.name}")
             readout = replace(base.readout(domain), head=head.solve())
-            moments, ledger = router_without(
-                load_moments(routing), self.ledger, positions, features
-            )
-        routing = dump_moments(moments) | dump_pins(
-            [self._pins(load_pins(routing), gone, features)]
-        )
+            moments, ledger = router_without(load_moments(files), self.ledger, positions, features)
+        pins = self._pins_left(load_pins(files), features)
+        routing = dump_moments(moments) | dump_pins([pins])
         held_out = domain.held_out and domain.held_out.model_copy(update={"is_current": False})
         expert = NewExpert(None, readout, routing, held_out, head.dump() | ledger.dump())
         counts = Counter(self.ledger.batch(at).training for at in positions)
@@ -88,45 +80,35 @@ class WithoutRows:
         history = replace(History.of(domain), rows=domain.rows - len(gone), trainings=trainings)
         return store_domain(base.artifacts, domain.name, expert, history, classifies=False)
 
-    def _pins(self, pins: Features, gone: Ledger, features: Features) -> Features:
+    def _pins_left(self, pins: Features, features: Features) -> Features:
         """A row keeps its pin if only its first answer goes, and the correction of it stays."""
         if not pins:
             return pins
-        still_there = np.array(
-            [
-                len(found) > len(own)
-                for found, own in zip(
-                    self.ledger.find(self.rows.prompts), self.entries, strict=True
-                )
-            ]
-        )[[*self.owners.values()]]
         corrections = {each.checksum for each in self.domain.trainings if each.corrections}
-        corrected = np.array([gone.batch(at).training in corrections for at in range(len(gone))])
-        unpinned = same_rows(features, pins)[corrected | ~still_there].any(0)
-        return take(pins, ~unpinned)
+        copies = self.ledger.find(self.rows.prompts)
+        unpins = [
+            self.ledger.batch(at).training in corrections or copies[row] == self.entries[row]
+            for at, row in self.owners.items()
+        ]
+        return take(pins, np.flatnonzero(~same_rows(features, pins)[unpins].any(0)))
 
     def _training(self, training: StoredTraining, count: int) -> StoredTraining:
-        if not count:
-            return training
         stored = training.corrections
-        if stored and stored.kept:
-            files = self.base.artifacts.read(stored.kept, f"the corrections of {self.domain.name}")
-            ledger = Ledger.load(files)
-            gone = [at for found in entries_of(ledger, self.rows) for at in found]
-            left = np.setdiff1d(np.arange(len(ledger)), gone)
-            record, ledger = Record.load(files, files).take(left), ledger.take(left)
-            files = record.dump_features() | record.dump_answers() | ledger.dump()
-            taught = {
-                label for each in record.references for label in (each[0], *labels_in(each[0]))
-            }
-            added = stored.new_answers and tuple(
-                each for each in stored.new_answers if each in taught
-            )
-            kept = {
-                "kept": self.base.artifacts.write(files),
-                "rows": len(left),
-                "new_answers": added,
-            }
-            stored = stored.model_copy(update=kept)
+        if count and stored and stored.kept:
+            stored = self._corrections_left(stored, stored.kept)
         changes = {"forgotten": training.forgotten + count, "corrections": stored}
         return training.model_copy(update=changes)
+
+    def _corrections_left(self, stored: StoredCorrections, kept: str) -> StoredCorrections:
+        """`--replace` makes these again, so the rows must go from them too."""
+        files = self.base.artifacts.read(kept, f"the corrections of {self.domain.name}")
+        ledger = Ledger.load(files)
+        gone = [at for found in entries_of(ledger, self.rows) for at in found]
+        left = np.setdiff1d(np.arange(len(ledger)), gone)
+        record, ledger = Record.load(files, files).take(left), ledger.take(left)
+        files = record.dump_features() | record.dump_answers() | ledger.dump()
+        answers = [each[0] for each in record.references]
+        taught = {*answers, *(label for answer in answers for label in labels_in(answer))}
+        added = stored.new_answers and tuple(filter(taught.__contains__, stored.new_answers))
+        kept = self.base.artifacts.write(files)
+        return StoredCorrections(rows=len(left), new_answers=added, kept=kept)

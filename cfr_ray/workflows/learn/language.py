@@ -50,12 +50,7 @@ def is_foreign(texts: Sequence[str]) -> bool:
     """
     import py3langid
 
-    telling = (
-        text
-        for text in texts
-        if sum(map(str.isalpha, text)) >= _FEWEST_LETTERS or not text.isascii()
-    )
-    languages = {text: py3langid.classify(text)[0] for text in telling}
+    languages = {text: py3langid.classify(text)[0] for text in texts if _is_telling(text)}
     counts = Counter(language for language in languages.values() if language != "en")
     # Beside images, a domain may have just one question.
     fewest = max(min(2, len(languages)), _ROWS_A_LANGUAGE * len(languages))
@@ -65,7 +60,10 @@ def is_foreign(texts: Sequence[str]) -> bool:
     return bool(py3langid.classify("\n".join(others))[0] not in ("en", "zxx"))  # zxx is none.
 
 
+def _is_telling(text: str) -> bool:
+    return sum(map(str.isalpha, text)) >= _FEWEST_LETTERS or not text.isascii()
+
+
 def _questions(domain: CheckedDomain) -> list[str]:
     rows = domain.train.take(spread(domain.train, ~domain.train.out_of_scope, _SAMPLED_ROWS))
-    texts = (sample.question[:_LONGEST_TEXT] for sample in rows)
-    return list(texts)
+    return [sample.question[:_LONGEST_TEXT] for sample in rows]
