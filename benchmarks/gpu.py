@@ -63,7 +63,8 @@ backbone: {revision: null, max_tokens: 2048, image_size: null, pad_images: false
   quantize: null, tiling: false, dtype: auto}
 expert: {scope: all, projector: true, rank: 32, alpha: 64, dropout: 0.0}
 generate: {max_experts: 16, prefill_tokens: null}
-router: {kind: gaussian, reject_rate: 0, shrinkage: 0.5, own_share: 0.3, small_domain_bonus: 3.0}
+router: {kind: gaussian, reject_rate: 0, by_name: false, shrinkage: 0.5, own_share: 0.3,
+  small_domain_bonus: 3.0}
 train: {workers: 1, seed: 0, deepspeed: false, zero_stage: 2, gradient_checkpointing: true,
   micro_batch_size: null, optimizer: adamw, learning_rate: 0.0005, projector_learning_rate: 0.001,
   weight_decay: 0.0, min_steps: 0, max_steps: null, warmup: 0.03, schedule: cosine, clip: 1.0,

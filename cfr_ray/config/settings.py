@@ -153,7 +153,7 @@ class TrainSettings(Section):
     validation: float = Field(default=0.1, ge=0, le=0.5)
     """Share of the rows, up to 1,000, that choose the best checkpoint and when to stop."""
     refit_rows: int = Field(default=2000, ge=0)
-    """In a domain of up to this many rows, a new LoRA trains again with its validation rows."""
+    """In a text domain of up to this many rows, a new LoRA also learns its validation rows."""
     start: Literal["fresh", "nearest"] = "fresh"
     """Start a new LoRA afresh, or from that of the nearest domain."""
     corrections: int = Field(default=100, ge=0, le=1000)

@@ -191,7 +191,7 @@ def test_an_ignored_key_is_listed_and_warned_of_only_if_it_seems_to_matter(save,
     assert "notes" not in str(check(file, ignore="notes").warnings)
 
 
-def test_an_images_other_pages_are_not_dropped_in_silence(save, check):
-    file, pages = save(QA | {"image": "a.tif"}), [tiny.picture("blue", 0)]
-    tiny.picture("red", 0).save(file.with_name("a.tif"), save_all=True, append_images=pages)
-    assert "row 1: a.tif has several pages" in check(file).warnings[0]
+def test_an_animations_other_frames_are_not_dropped_in_silence(save, check):
+    file, frames = save(QA | {"image": "a.gif"}), [tiny.picture("blue", 0)]
+    tiny.picture("red", 0).save(file.with_name("a.gif"), save_all=True, append_images=frames)
+    assert "row 1: a.gif has several frames" in check(file).warnings[0]

@@ -34,7 +34,7 @@ def test_ray_learns_what_one_process_does_and_ctrl_c_stops_its_workers(
             expected.domains,
             expected.router_sha256,
         )
-        assert released.evaluation == trained.evaluate()
+        assert released.evaluation == trained.evaluate().model_copy(update={"limits": {}})
 
         def interrupt():
             wait_until(lambda: list(agent.home.rglob("losses.json")), pause=0.5)

@@ -114,7 +114,7 @@ def test_shapes_and_calls_hold_upstream_too(front, vllm):
 def test_a_call_that_upstream_did_not_hold_to_a_strict_schema_says_so():
     sampling = Sampling(tools=(json.dumps(SEND),), strict_tools=("send",))
     made = Generation(Encoded({}), (), sampling)
-    reply = ReplyStream(made, Mock(calls=CallFormat(native=True)))
+    reply = ReplyStream(made, Mock(calls=CallFormat(native=True)), "")
     call = {"index": 0, "function": {"name": "send", "arguments": "{}"}}
     reply.take({"choices": [{"delta": {"tool_calls": [call]}, "finish_reason": "tool_calls"}]})
     reply.finish()

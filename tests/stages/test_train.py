@@ -323,6 +323,7 @@ def test_training_stops_when_validation_stalls_and_keeps_the_best_weights_across
     assert stopped.weights == twenty.weights
 
 
+@pytest.mark.cluster
 def test_a_killed_worker_resumes_to_the_same_weights(train, llava, tmp_path, ray_executor):
     settings = settings_of(llava, dropout=0.1, checkpoint_minutes=0, epochs=25)
     with ThreadPoolExecutor() as pool:

@@ -58,8 +58,12 @@ class CheckedDomain:
 
     @property
     def refits(self) -> bool:
-        """Whether a new LoRA trains a second time, on all rows, once its steps are chosen."""
-        return bool(self.validation.any()) and len(self.train) <= self.settings.train.refit_rows
+        """Whether a new LoRA trains a second time, on all rows, once its steps are chosen.
+
+        That gained on text. With images it did not, and it takes far longer there.
+        """
+        is_small = len(self.train) <= self.settings.train.refit_rows
+        return is_small and bool(self.validation.any()) and not self.train.has_images
 
     @property
     def to_fit(self) -> np.ndarray:

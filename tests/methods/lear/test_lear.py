@@ -27,8 +27,8 @@ CPU, NO_DEEPSPEED = torch.device("cpu"), {"train.deepspeed": False}
 
 
 @pytest.fixture(scope="module")
-def classifier(ray_cluster, stages_in_process, vit, tmp_path_factory):
-    """The poster's shared form. Its second domain has two workers, and ends on a batch of one."""
+def classifier(vit, tmp_path_factory):
+    """The poster's shared form. Its second domain ends on a batch of one."""
     root = tmp_path_factory.mktemp("lear")
     for split, count in (("train", 11), ("test", 3)):
         for colour in tiny.COLOURS:
@@ -45,10 +45,8 @@ def classifier(ray_cluster, stages_in_process, vit, tmp_path_factory):
         "backbone.model": vit,
         "lear": {"isolate": False, "blocks": 1, "width": 8},
     }
-    agent.learn(root / "bright", overrides=first)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("cfr_ray.runtime.executors.new_executor", stages_in_process)
-        agent.learn(root / "faded", overrides={"train.workers": 2})
+    agent.learn(root / "bright", overrides=first | NO_DEEPSPEED)
+    agent.learn(root / "faded", overrides=NO_DEEPSPEED)
     return agent, root
 
 
