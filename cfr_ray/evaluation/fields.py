@@ -55,7 +55,7 @@ class FieldMatch:
             for at in set(range(len(wanted))) - set(partners.values()):
                 self.missed += _filled(wanted[at], (*path, at))
         else:
-            own, others = _filled(given, path), _filled(wanted, path)
+            own, others = list(_filled(given, path)), list(_filled(wanted, path))
             is_right = own == others == [path] and _key(given, normalise) == _key(wanted, normalise)
             self.given |= dict.fromkeys(own, is_right)
             self.missed += [each for each in others if each not in self.given]
@@ -71,8 +71,8 @@ def field_accuracies(matches: Iterable[FieldMatch]) -> dict[str, float]:
     return {name: 100 * right[name] / counts[name] for name in counts if name in listed}
 
 
-def _filled(value: Any, path: Path) -> list[Path]:
-    return [each for each, leaf in leaves(value, path) if leaf is not None and leaf != ""]
+def _filled(value: Any, path: Path) -> dict[Path, Any]:
+    return {each: leaf for each, leaf in leaves(value, path) if leaf is not None and leaf != ""}
 
 
 def _key(leaf: Any, normalise: Normalise) -> object:
@@ -87,7 +87,7 @@ def _paired(given: list[Any], wanted: list[Any], normalise: Normalise) -> dict[i
     from scipy.optimize import linear_sum_assignment
 
     def bag(item: Any) -> Counter[object]:
-        filled = ((path, leaf) for path, leaf in leaves(item) if leaf is not None and leaf != "")
+        filled = _filled(item, ()).items()
         return Counter((spelled(p, positions=False), _key(leaf, normalise)) for p, leaf in filled)
 
     left, right = [*map(bag, given)], [*map(bag, wanted)]

@@ -63,6 +63,9 @@ class TokenSequence:
         """The prompt's text, from which fields may be copied."""
         self._ends: list[tuple[int, float]] = []
         """For each token: the text's length after it, and its log-probability."""
+        self._constraint = sampling.constraint
+        if schema := generation.own_schema:
+            self._constraint = Constraint.of_expert(schema, self._source)
         self._matcher = self._matcher_for(vocabulary, raw=raw)
         self._call_matcher = self._call_matcher_for(vocabulary)
         """It becomes `_matcher` if the model begins a call of its own accord."""
@@ -112,12 +115,7 @@ class TokenSequence:
         if sampling.must_call:
             grammar = self._prompter.calls.grammar(sampling.tools, several=sampling.several_calls)
             return matcher(vocabulary.tokenizer, grammar, "tool's schema")
-        schema = self.generation.own_schema
-        if (
-            constraint := Constraint.of_expert(schema, self._source)
-            if schema
-            else sampling.constraint
-        ):
+        if constraint := self._constraint:
             return matcher(
                 vocabulary.tokenizer, constraint.grammar(spaced=not raw), constraint.title
             )
@@ -147,11 +145,7 @@ class TokenSequence:
 
     def _text(self, ids: list[int]) -> str:
         sampling = self.generation.sampling
-        if (
-            (sampling.constraint or self.generation.own_schema)
-            and self._bytes
-            and not sampling.must_call
-        ):
+        if self._constraint and self._bytes and not sampling.must_call:
             text = self._bytes.decode_str(ids)  # Exactly what the grammar has seen.
             return text if self._context else text.removeprefix(" ")
         if not self._context:

@@ -87,10 +87,11 @@ class Intake:
     def _inspect(self, requests: Sequence[Request]) -> None:
         for request in requests:
             assert isinstance(request.row, Sample)
-            characters = sum(len(turn.text) for turn in request.row.turns)
             if self.checks_all or self._routing.needs_backbone(request):
                 self._inspect_for_backbone(request.row)
-            elif characters > self._most_characters:
+                continue
+            characters = sum(len(turn.text) for turn in request.row.turns)
+            if characters > self._most_characters:
                 raise DataError(
                     f"too long: it has {characters:,} characters, and the limit is "
                     f"{self._most_characters:,} ({_CHARACTERS_A_TOKEN} × backbone.max_tokens)"

@@ -1,6 +1,8 @@
 """What a training leaves in its folder, until its domain is released."""
 
+import math
 import pickle
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from cfr_ray.data.location import Location
@@ -21,6 +23,12 @@ class TrainingResult:
 
     def save(self, folder: Location) -> None:
         (folder / _FILE).write_whole(pickle.dumps(self))
+
+
+def best_step(validation_losses: Mapping[int, float]) -> int | None:
+    """The step with the lowest loss. None if no loss is finite."""
+    finite = [step for step, loss in validation_losses.items() if math.isfinite(loss)]
+    return min(finite, key=validation_losses.__getitem__, default=None)
 
 
 def read_expert(folder: Location) -> Files:

@@ -13,6 +13,7 @@ from cfr_ray.data.encoded import RowReader
 from cfr_ray.data.location import Location
 from cfr_ray.data.weights import Files
 from cfr_ray.training.optimizers import Stepper
+from cfr_ray.training.result import best_step
 from cfr_ray.training.schedule import Schedule
 from cfr_ray.training.trainable import TrainableModel, tensors_of
 
@@ -55,8 +56,7 @@ class Validation:
 
     @property
     def best_step(self) -> int | None:
-        finite = [step for step, loss in self.losses.items() if math.isfinite(loss)]
-        return min(finite, key=self.losses.__getitem__, default=None)
+        return best_step(self.losses)
 
     def earlier_best(self, steps: int) -> dict[str, Files] | None:
         """The best weights, unless they are those after this many steps."""

@@ -18,7 +18,7 @@ from cfr_ray.runtime.executor import Context, TrainingPlan
 from cfr_ray.stages.distil import taught_rows
 from cfr_ray.stages.encoded_rows import EncodedRows, JoinedRows
 from cfr_ray.stages.train import train_experts
-from cfr_ray.training.result import TrainingResult
+from cfr_ray.training.result import TrainingResult, best_step
 from cfr_ray.workflows.learn.checks import CheckedDomain
 from cfr_ray.workflows.learn.job import Job
 from cfr_ray.workflows.learn.plan import EncodedDomain, ExpertPlan
@@ -56,8 +56,7 @@ def refitted(
     job: Job, encoded: EncodedDomain, first: TrainingPlan, result: TrainingResult
 ) -> TrainingResult:
     """Train again from the same start, on the validation rows too, for the best number of steps."""
-    losses = {step: loss for step, loss in result.validation_losses.items() if math.isfinite(loss)}
-    steps = min(losses, key=losses.__getitem__, default=len(result.losses))
+    steps = best_step(result.validation_losses) or len(result.losses)
     settings = with_values(first.settings, {"train.min_steps": steps, "train.max_steps": steps})
     domain, every = encoded.domain, np.flatnonzero(~encoded.domain.train.out_of_scope).tolist()
     rows, samples = encoded.train.rows.take(every), domain.train.take(every).samples
