@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from cfr_ray.data.encoded import Encoded
+from cfr_ray.inference.batch_sampler import BatchSampler
 from cfr_ray.inference.isolation import isolating
 from cfr_ray.inference.kv_cache import Chunk, KvCache, Past
 from cfr_ray.inference.pages import PAGE, CachedRow, pages_for
@@ -48,6 +49,7 @@ class Batch:
     ) -> None:
         self._model, self._experts, self._images, self.cache = model, experts, images, cache
         self._answers: list[_Answer] = []
+        self._sampler = BatchSampler()
         self._shortest_first = False
 
     def admit(self, sequence: TokenSequence) -> bool:
@@ -157,15 +159,12 @@ class Batch:
         with self._experts.applied(spans):
             hidden = self.cache.hidden(Inputs.end_to_end(parts), chunks)
         logits = self._model.logits(hidden[[*ends.values()]]) if ends else hidden[:0]
-        rows = zip(ends, logits.log_softmax(1), logits, logits.argmax(1).tolist(), strict=True)
+        self._sampler.extend([answer.sequence for answer in ends], logits)
         self.cache.commit(chunks)
-        for answer, *scores in rows:
+        for answer in ends:
             answer.inputs = None
-            try:
-                answer.sequence.extend(*scores)
+            if answer.generation.error is None:
                 answer.cached.labels.append(answer.sequence.ids[-1])
-            except Exception as error:  # Its grammar's, as a rule. The pass itself is done.
-                answer.generation.error = error
 
     def _last_tokens(self, running: Sequence[_Answer]) -> Inputs:
         table, axes = self._model.decoder.get_input_embeddings(), self._model.family.position_axes
