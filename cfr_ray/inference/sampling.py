@@ -1,75 +1,68 @@
-"""From a row of logits to the next token."""
+"""What each answer's settings and earlier tokens do to its logits."""
 
 import random
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import chain
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from cfr_ray.inference.runner import Sampling
-
-_LIKELIEST = 256
-"""So many tokens nearly always hold `top_p` of the probability, which spares sorting all."""
+from cfr_ray.inference.to_device import to_device
 
 
-class Sampler:
-    def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
-        self._sampling = sampling
-        self._seen = set(prompt) if sampling.repetition_penalty != 1 else set()
-        self._counts = Counter[int]()
-        self._penalises = bool(sampling.presence_penalty or sampling.frequency_penalty)
+class SamplingState:
+    """What one answer's next token depends on, beside its logits. It stays on the host."""
+
+    def __init__(self, sampling: Sampling, prompt: Sequence[int], size: int) -> None:
+        """`size` is the number of logits in a row."""
+        self.sampling = sampling
+        self.biases = dict(sampling.logit_bias)
+        self.seen: set[int] = set()
+        """The tokens that the repetition penalty applies to. As in vLLM, the prompt's count."""
+        if sampling.repetition_penalty != 1:
+            self.seen = {token for token in prompt if token < size}
+        self.penalties: dict[int, float] = {}
+        """By token, OpenAI's presence and frequency penalties together."""
         # Its own generator makes a seeded answer independent of the other rows in its batch.
         self._random = random.Random(None if sampling.seed is None else sampling.seed % 2**64)
-        self.is_greedy = not (
-            sampling.temperature or sampling.logit_bias or self._seen or self._penalises
-        )
-        """Whether it always takes the model's likeliest token."""
+        self.quantile = self._random.random()
+        """The random number that picks the next token. A step that is retried uses the same."""
 
-    def choose(self, logits: Tensor, allowed: Tensor | None) -> int:
-        """`allowed` holds the only ids that may come."""
-        logits = self._adjusted(logits.cpu())
-        if allowed is not None:
-            logits = logits[allowed]
-        place = self._draw(logits) if self._sampling.temperature else int(logits.argmax())
-        token = place if allowed is None else int(allowed[place])
-        self._counts[token] += 1
-        if self._seen:
-            self._seen.add(token)
-        return token
+    @property
+    def changes_logits(self) -> bool:
+        return bool(self.biases or self.seen or self.penalties)
 
-    def _adjusted(self, logits: Tensor) -> Tensor:
-        """As in vLLM, the repetition penalty counts the prompt, and OpenAI's two do not."""
-        sampling, logits = self._sampling, logits.clone()
-        if sampling.logit_bias:
-            ids, biases = zip(*sampling.logit_bias, strict=True)
-            logits[list(ids)] += torch.tensor(biases)
-        if seen := [token for token in self._seen if token < len(logits)]:
-            own, penalty = logits[seen], sampling.repetition_penalty
-            logits[seen] = torch.where(own > 0, own / penalty, own * penalty)
-        if self._penalises and self._counts:
-            counts = torch.tensor([*self._counts.values()])
-            logits[[*self._counts]] -= (
-                sampling.presence_penalty + sampling.frequency_penalty * counts
-            )
-        return logits
+    def record(self, token: int) -> None:
+        """Take note of the token that was chosen."""
+        sampling = self.sampling
+        if sampling.repetition_penalty != 1:
+            self.seen.add(token)
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            self.penalties.setdefault(token, sampling.presence_penalty)
+            self.penalties[token] += sampling.frequency_penalty
+        self.quantile = self._random.random()
 
-    def _draw(self, logits: Tensor) -> int:
-        sampling = self._sampling
-        shifted = (logits - logits.max()).double().nan_to_num()
-        chances = (shifted / sampling.temperature).softmax(0)
-        if sampling.min_p:
-            chances[chances < sampling.min_p * chances.max()] = 0
-        order = None
-        if sampling.top_k:
-            chances, order = chances.topk(min(sampling.top_k, len(chances)))
-        if sampling.top_p < 1:
-            wanted = sampling.top_p * chances.sum()
-            ranked, places = chances.topk(min(_LIKELIEST, len(chances)))
-            if ranked.sum() < wanted:
-                ranked, places = chances.sort(descending=True)
-            chances = ranked[: 1 + int((ranked.cumsum(0)[:-1] < wanted).sum())]
-            order = places if order is None else order[places]
-        sums = chances.cumsum(0)
-        place = int(torch.searchsorted(sums, sums[-1] * self._random.random(), right=True))
-        return place if order is None else int(order[place])
+
+def penalise(logits: Tensor, states: Sequence[SamplingState]) -> None:
+    """Apply each row's biases and penalties in place. `logits` is [rows, vocabulary]."""
+    flat, device = logits.view(-1), logits.device
+
+    def places(tokens: Sequence[Collection[int]]) -> Tensor:
+        starts = np.repeat(np.arange(len(tokens)) * logits.shape[1], [*map(len, tokens)])
+        return to_device(starts + np.fromiter(chain(*tokens), np.int64), np.int64, device)
+
+    def add(amounts: Sequence[dict[int, float]], sign: int) -> None:
+        if any(amounts):
+            values = [value for row in amounts for value in row.values()]
+            flat.index_add_(0, places(amounts), to_device(values, np.float32, device), alpha=sign)
+
+    add([state.biases for state in states], 1)
+    if any(seen := [state.seen for state in states]):
+        by_row = [state.sampling.repetition_penalty for state in states]
+        factors = to_device(np.repeat(by_row, [*map(len, seen)]), np.float32, device)
+        repeated = places(seen)
+        own = flat.index_select(0, repeated)
+        flat.index_copy_(0, repeated, torch.where(own > 0, own / factors, own * factors))
+    add([state.penalties for state in states], -1)

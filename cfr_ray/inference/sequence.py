@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
-
-import torch
-from torch import Tensor
 
 from cfr_ray.errors import InputError
 from cfr_ray.extraction.evidence import field_evidence
 from cfr_ray.inference.constraint import Constraint, matcher
-from cfr_ray.inference.grammar import allowed_tokens
+from cfr_ray.inference.grammar import fitted, grammar_mask, mask_of
+from cfr_ray.inference.incremental_text import HALF_A_CHARACTER, IncrementalText
 from cfr_ray.inference.runner import Generation, Logprob
-from cfr_ray.inference.sampling import Sampler
+from cfr_ray.inference.sampling import SamplingState
 
 if TYPE_CHECKING:
+    import numpy as np
     from llguidance import LLMatcher, LLTokenizer
 
     from cfr_ray.models.prompts.prompter import Prompter
@@ -50,14 +50,15 @@ class TokenSequence:
         raw = generation.row.raw  # Then the answer goes on from its prompt, opening space and all.
         self.generation, self._prompter = generation, vocabulary.prompter
         sampling, prompt = generation.sampling, generation.row.tensors["ids"].tolist()
-        if outside := [token for token, _ in sampling.logit_bias if token >= vocabulary.size]:
+        size = vocabulary.size
+        if outside := [token for token, _ in sampling.logit_bias if not 0 <= token < size]:
             raise InputError(f"logit_bias: the model has no token {outside[0]}.")
         if sampling.tools and not self._prompter.calls.native:
             generation.warnings.append(NO_TOOLS)
         self.ids: list[int] = []
         room = self._prompter.limit - len(prompt)
         self.budget = min(sampling.max_tokens or room, room)
-        self._sampler, self._context = Sampler(sampling, prompt), prompt[-4:] if raw else []
+        self.sampling_state = SamplingState(sampling, prompt, size)
         self._stops = () if sampling.is_constrained else sampling.stop
         self._source = self._prompter.decode(prompt) if generation.own_schema else ""
         """The prompt's text, from which fields may be copied."""
@@ -77,27 +78,41 @@ class TokenSequence:
             self._prompter.token_tree(sum(choices, ())) if is_closed else {}
         )
         """Of a closed set: the tokens that may come next, each with those after it."""
+        self._decoded = IncrementalText(self._prompter.decode, prompt[-4:] if raw else [])
+        self._is_exact = bool(self._constraint and not sampling.must_call)
+        """Whether the text is exactly what the grammar has seen."""
+        if self._is_exact:
+            self._decoded = IncrementalText(vocabulary.tokenizer.decode_str)
 
-    def extend(self, logprobs: Tensor, logits: Tensor, likeliest: int) -> None:
+    def mask(self, size: int) -> np.ndarray | None:
+        """Return the mask of those of `size` tokens that may come next, or None if all may."""
+        if self._matcher:
+            return fitted(grammar_mask(self._matcher), size)
+        return fitted(mask_of(self._tree), size) if self._tree else None
+
+    def extend(self, token: int, logprob: float, rivals: Sequence[tuple[int, float]] = ()) -> None:
+        """Add a token. `rivals` are the likeliest tokens, each with its log-probability."""
         generation, sampling = self.generation, self.generation.sampling
-        allowed = self._allowed(len(logits))
-        is_free = allowed is None and self._sampler.is_greedy
-        token = likeliest if is_free else self._sampler.choose(logits, allowed)
+        self.sampling_state.record(token)
         self._tree = self._tree.get(token, {})
         ended = token in self._prompter.stop_ids and bool(self._matcher or not sampling.ignore_eos)
-        generation.log_chance += (log_chance := float(logprobs[token]))
+        generation.log_chance += logprob
         self.ids.append(token)
         generation.tokens = len(self.ids)
         if sampling.logprobs is not None and not ended:
-            generation.logprobs.append(self._logprob(logprobs, token, sampling.logprobs))
-        text = self._text(self.ids[:-1] if ended else self.ids)
-        self._ends.append((len(text), log_chance))
+            top = tuple(self._logprob(*rival) for rival in rivals)
+            generation.logprobs.append(self._logprob(token, logprob)._replace(top=top))
+        if not ended:
+            self._decoded.add(token)
+        text = self._text()
+        self._ends.append((len(text), logprob))
         if self._matcher and not ended:
             self._matcher.consume_token(token)
             ended = self._matcher.is_stopped() and not self._matcher.is_error()
         elif self._call_matcher and not ended:
             self._hold_a_begun_call(text)
-        if cuts := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+        shown = len(generation.text)  # No stop string begins in what was already shown.
+        if cuts := [at for stop in self._stops if (at := text.find(stop, shown)) >= 0]:
             self._finish(text[: min(cuts)], "stop")
         elif ended:
             self._finish(text, "stop")
@@ -138,20 +153,12 @@ class TokenSequence:
                 self._matcher = self._call_matcher
             self._call_matcher = None
 
-    def _allowed(self, size: int) -> Tensor | None:
-        if self._matcher:
-            return torch.from_numpy(allowed_tokens(self._matcher)[:size].nonzero()[0])
-        return torch.tensor([*self._tree]) if self._tree else None
-
-    def _text(self, ids: list[int]) -> str:
-        sampling = self.generation.sampling
-        if self._constraint and self._bytes and not sampling.must_call:
-            text = self._bytes.decode_str(ids)  # Exactly what the grammar has seen.
-            return text if self._context else text.removeprefix(" ")
-        if not self._context:
-            return self._prompter.decode(ids).lstrip()
-        decode = self._prompter.decode
-        return decode(self._context + ids)[len(decode(self._context)) :]
+    def _text(self) -> str:
+        """Return the text so far, without the space that opens a reply."""
+        text = self._decoded.text
+        if self.generation.row.raw:
+            return text
+        return text.removeprefix(" ") if self._is_exact else text.lstrip()
 
     def _finish(self, text: str, reason: str) -> None:
         generation, sampling = self.generation, self.generation.sampling
@@ -168,18 +175,13 @@ class TokenSequence:
             generation.fields = field_evidence(text, self._ends, schema, self._source)
         generation.text, generation.finish_reason = text, reason
 
-    def _logprob(self, logprobs: Tensor, token: int, rivals: int) -> Logprob:
-        def entry(token: int, logprob: float) -> Logprob:
-            assert self._bytes is not None
-            return Logprob(self._bytes.decode_bytes([token]), max(logprob, -9999.0))
-
-        values, ids = logprobs.topk(rivals)
-        top = tuple(map(entry, ids.tolist(), values.tolist()))
-        return entry(token, float(logprobs[token]))._replace(top=top)
+    def _logprob(self, token: int, logprob: float) -> Logprob:
+        assert self._bytes is not None
+        return Logprob(self._bytes.decode_bytes([token]), max(logprob, -9999.0))
 
 
 def _settled(text: str, stops: tuple[str, ...]) -> str:
     """Hold back half a character, and an ending that may grow into a stop string."""
-    text = text.rstrip("\ufffd")
+    text = text.rstrip(HALF_A_CHARACTER)
     held = [size for stop in stops for size in range(1, len(stop)) if text.endswith(stop[:size])]
     return text[: len(text) - max(held, default=0)]

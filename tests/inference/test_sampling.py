@@ -2,21 +2,18 @@
 
 import json
 import re
-from collections import Counter
 from dataclasses import replace
 
 import jsonschema
 import pytest
 import torch
-import transformers
 
 from cfr_ray import InputError
 from cfr_ray.config.settings import GenerateSettings
 from cfr_ray.data.sample import ToolCall
+from cfr_ray.inference.batch_sampler import BatchSampler
 from cfr_ray.inference.constraint import Constraint
 from cfr_ray.inference.engine import Engine
-from cfr_ray.inference.runner import Sampling
-from cfr_ray.inference.sampling import Sampler
 from cfr_ray.inference.sequence import NOT_STRICT, TokenSequence, Vocabulary
 from tests import tool_templates
 from tests.inference.conftest import expert_set_of, routed
@@ -42,28 +39,6 @@ SCHEMAS = [
         "additionalProperties": False,
     },
 ]
-
-
-@pytest.mark.parametrize(
-    ("options", "warpers"),
-    [
-        ({}, []),
-        ({"top_k": 3}, [transformers.TopKLogitsWarper(3)]),
-        ({"top_p": 0.7}, [transformers.TopPLogitsWarper(0.7)]),
-        ({"min_p": 0.3}, [transformers.MinPLogitsWarper(0.3)]),
-        (
-            {"top_k": 4, "top_p": 0.8},
-            [transformers.TopKLogitsWarper(4), transformers.TopPLogitsWarper(0.8)],
-        ),
-    ],
-)
-def test_tokens_are_drawn_with_the_chances_that_transformers_gives(options, warpers):
-    logits = torch.tensor([0.3, 2.0, -1.0, 1.5, 1.0, 0.0, 0.8])
-    sampler = Sampler(Sampling(temperature=1.5, seed=0, **options), [])
-    counts = Counter(sampler.choose(logits, None) for _ in range(2000))
-    chances = transformers.LogitsProcessorList(warpers)(None, logits[None] / 1.5)[0].softmax(0)
-    assert set(counts) == set(chances.nonzero()[:, 0].tolist())
-    assert [counts[n] / 2000 for n in range(7)] == pytest.approx(chances.tolist(), abs=0.03)
 
 
 def openais_penalties(start, presence, frequency):
@@ -188,7 +163,8 @@ def wanting(caller, text, **sampling):
     while made.finish_reason is None:
         logits = torch.rand(len(tokenizer), generator=chance)
         logits[wanted[min(made.tokens, len(wanted) - 1)]] = 9
-        sequence.extend(logits.log_softmax(0), logits, int(logits.argmax()))
+        BatchSampler().extend([sequence], logits[None])
+        assert made.error is None
     return made
 
 

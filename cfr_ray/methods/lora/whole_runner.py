@@ -15,6 +15,7 @@ from torch import Tensor
 
 from cfr_ray.data.encoded import Encoded
 from cfr_ray.data.weights import Mix, Weights
+from cfr_ray.inference.batch_sampler import BatchSampler
 from cfr_ray.inference.runner import ChunkedRunner, Generation, Sampling
 from cfr_ray.inference.sequence import TokenSequence, Vocabulary
 from cfr_ray.methods.lora.encoding import DEPTHS, pooled, prompt_of
@@ -159,7 +160,9 @@ class _Generating:
             self._pauses.put(None)
 
     def _choose(self, ids: Tensor, logits: Tensor) -> Tensor:
-        self.sequence.extend(logits[0].log_softmax(0), logits[0], int(logits.argmax()))
+        BatchSampler().extend([self.sequence], logits)
+        if error := self.sequence.generation.error:
+            raise error
         only = torch.full_like(logits, -torch.inf)
         only[0, self.sequence.ids[-1]] = 0
         return only
