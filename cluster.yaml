@@ -1,8 +1,8 @@
-# ray up cluster.yaml      A CPU head and autoscaled GPU workers on AWS. See docs/cluster.md.
+# ray up cluster.yaml      A CPU head and autoscaled workers on AWS. See docs/cluster.md.
 # Replace each value that starts with YOUR.
 cluster_name: cfr-ray
 auth_mode: token
-max_workers: 8
+max_workers: 12  # Of both kinds together.
 idle_timeout_minutes: 10
 
 provider:
@@ -41,6 +41,14 @@ available_node_types:
         SubnetIds: [YOUR_SUBNET]
         BlockDeviceMappings:
           - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 300, Encrypted: true}}
+  cpu:  # For heads, `--upstream` and reading data.
+    min_workers: 0
+    max_workers: 4
+    resources: {CPU: 8}
+    node_config:
+      InstanceType: m6i.2xlarge
+      IamInstanceProfile: {Name: YOUR_WORKER_PROFILE}
+      <<: *every_node
   gpu:
     min_workers: 0
     max_workers: 8
@@ -57,15 +65,16 @@ file_mounts:
 setup_commands: []
 head_setup_commands: []
 
-# CFR_MAX_GPUS is how many GPUs the autoscaler may start. Keep it in step with max_workers.
+# CFR_MAX_CPUS is the CPUs of all `cpu` workers, and CFR_MAX_GPUS the GPUs of all `gpu` workers.
+# Keep them in step with each kind's max_workers.
 head_start_ray_commands:
   - ray stop
   - >-
-    set -a; . ~/cluster.env; CFR_MAX_GPUS=8; set +a;
+    set -a; . ~/cluster.env; CFR_MAX_CPUS=32; CFR_MAX_GPUS=8; set +a;
     ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats
     --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
   - >-
-    set -a; . ~/cluster.env; CFR_MAX_GPUS=8; set +a;
+    set -a; . ~/cluster.env; CFR_MAX_CPUS=32; CFR_MAX_GPUS=8; set +a;
     ray start --address=$RAY_HEAD_IP:6379

@@ -24,14 +24,28 @@ spec:
               <<: &every_node
                 image: YOUR_IMAGE
                 env:
-                  - {name: CFR_MAX_GPUS, value: "8"}  # Keep it in step with maxReplicas.
+                  # Keep these in step with the maxReplicas of the groups cpu and gpu.
+                  - {name: CFR_MAX_CPUS, value: "28"}
+                  - {name: CFR_MAX_GPUS, value: "8"}
                 envFrom:
                   - secretRef: {name: cfr-mlflow}
                   - secretRef: {name: cfr-s3, optional: true}
                   - secretRef: {name: cfr-hub, optional: true}
     workerGroupSpecs:
+      - groupName: cpu  # For heads and for reading data.
+        replicas: 0
+        minReplicas: 0
+        maxReplicas: 4
+        rayStartParams: {}
+        template:
+          spec:
+            containers:
+              - name: worker
+                resources:
+                  limits: {cpu: "7", memory: 24Gi}
+                <<: *every_node
       - groupName: gpu
-        replicas: 1
+        replicas: 0
         minReplicas: 0
         maxReplicas: 8
         rayStartParams: {}

@@ -33,7 +33,9 @@ spec:
                   - {name: backbone, mountPath: /backbone, readOnly: true}
                 env:
                   - {name: CFR_BACKBONE_FOLDER, value: /backbone}
-                  - {name: CFR_MAX_GPUS, value: "4"}  # Keep it in step with maxReplicas.
+                  # Keep these in step with the maxReplicas of the groups cpu and gpu.
+                  - {name: CFR_MAX_CPUS, value: "14"}
+                  - {name: CFR_MAX_GPUS, value: "4"}
                 envFrom:
                   - secretRef: {name: cfr-api}
                   - secretRef: {name: cfr-mlflow}
@@ -41,8 +43,8 @@ spec:
                   - secretRef: {name: cfr-hub, optional: true}
     workerGroupSpecs:
       - groupName: gpu
-        replicas: 1
-        minReplicas: 1
+        replicas: 0
+        minReplicas: 0
         maxReplicas: 4
         rayStartParams: {}
         template:
@@ -53,7 +55,7 @@ spec:
                 resources:
                   limits: {cpu: "7", memory: 56Gi, nvidia.com/gpu: 1}
                 # Ready when this node's proxy is not draining, and some replica has its model.
-                readinessProbe:
+                readinessProbe: &ready
                   exec:
                     command:
                       - wget
@@ -63,4 +65,18 @@ spec:
                       - http://127.0.0.1:8000/health
                   periodSeconds: 10
                   timeoutSeconds: 10
+                <<: *every_node
+      - groupName: cpu  # For heads, and for a server with `upstream`.
+        replicas: 0
+        minReplicas: 0
+        maxReplicas: 2
+        rayStartParams: {}
+        template:
+          spec:
+            volumes: *volumes
+            containers:
+              - name: worker
+                resources:
+                  limits: {cpu: "7", memory: 24Gi}
+                readinessProbe: *ready
                 <<: *every_node

@@ -14,8 +14,6 @@ from cfr_ray.runtime.executor import Executor, Pending, Result, Size, Step, Trai
 from cfr_ray.runtime.in_process import InProcess
 from cfr_ray.runtime.process import is_remote
 
-MOST_ROWS_HERE, MOST_IMAGES_HERE = 20_000, 2_000
-
 
 def is_cluster_named() -> bool:
     """Whether RAY_ADDRESS names a cluster, or the caller has started a Ray of its own."""
@@ -34,13 +32,15 @@ class Adaptive(Executor):
         """Whether a stage had so many rows that Ray should also sum their moments."""
 
     def sized(self, settings: Settings, size: Size) -> Executor:
-        is_large = size.rows > MOST_ROWS_HERE or size.images > MOST_IMAGES_HERE
-        self._is_large |= is_large
+        self._is_large |= size.is_large
         lacks_its_gpu = settings.cluster.gpus_per_worker and not self._here.has_gpu()
         asks_for_workers = size.rows and (settings.encode.workers or lacks_its_gpu)
-        if is_large or size.trains or asks_for_workers or is_cluster_named():
+        if size.is_large or size.trains or asks_for_workers or is_cluster_named():
             return self._ray()
         return self._here
+
+    def without_backbone(self, settings: Settings, size: Size) -> Settings:
+        return self._default().without_backbone(settings, size)
 
     def has_gpu(self) -> bool:
         return self._default().has_gpu()

@@ -16,6 +16,7 @@ from cfr_ray.training.trainable import TrainableModel
 if TYPE_CHECKING:
     import torch
 
+MOST_ROWS_HERE, MOST_IMAGES_HERE = 20_000, 2_000
 Result = TypeVar("Result")
 Result_co = TypeVar("Result_co", covariant=True)
 Step = Callable[[Any], Iterable[Any]]
@@ -39,6 +40,11 @@ class Size(NamedTuple):
     images: int = 0
     trains: bool = False
     """Whether weights will train on these rows, for which Ray starts in any case."""
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it is too much for one process on a CPU."""
+        return self.rows > MOST_ROWS_HERE or self.images > MOST_IMAGES_HERE
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,10 @@ class Executor(ABC):
     def sized(self, settings: Settings, size: Size) -> "Executor":
         """The executor for a stage of this size."""
         return self
+
+    def without_backbone(self, settings: Settings, size: Size) -> Settings:
+        """Return the settings for a stage that loads no backbone, and so may do without a GPU."""
+        return settings
 
     @abstractmethod
     def has_gpu(self) -> bool: ...

@@ -15,7 +15,7 @@ from cfr_ray.config.settings import Settings
 from cfr_ray.data.location import Location
 from cfr_ray.errors import CfrError, TrainingError
 from cfr_ray.runtime import resources
-from cfr_ray.runtime.executor import Executor, Pending, Result, Step, TrainingPlan
+from cfr_ray.runtime.executor import Executor, Pending, Result, Size, Step, TrainingPlan
 from cfr_ray.runtime.gpu_wait import announce_wait
 from cfr_ray.runtime.ray_session import ray_session
 from cfr_ray.runtime.resources import RETRIES, ROUTER_PART, Workers
@@ -55,6 +55,10 @@ class OnRay(Executor):
         self._session = ExitStack()
         self._session.enter_context(ray_session())
         self._router: Any = None
+
+    def without_backbone(self, settings: Settings, size: Size) -> Settings:
+        on_cpus = resources.has_cpu_workers() and not size.is_large
+        return resources.without_gpus(settings) if on_cpus else settings
 
     def has_gpu(self) -> bool:
         return resources.cluster_gpus() > 0

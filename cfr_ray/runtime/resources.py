@@ -22,6 +22,7 @@ TOKEN_CPUS = 0.01
 """A reservation that always finds room, and only keeps work off a head node that has no CPUs."""
 RETRIES = 3  # Ray's default is often to try for ever.
 _CPUS_PER_WORKER = 8
+_THREADS_BESIDE_A_GPU = 4
 
 
 def cluster_gpus() -> int:
@@ -35,6 +36,15 @@ def live_gpus() -> int:
 
 def free_gpus() -> float:
     return float(ray.available_resources().get("GPU", 0))
+
+
+def has_cpu_workers() -> bool:
+    """Whether the cluster says that its autoscaler can start nodes for CPU work."""
+    return _declared("CPU") > 0
+
+
+def without_gpus(settings: Settings) -> Settings:
+    return _with_gpus_each(settings, 0)
 
 
 def room(settings: Settings) -> int:
@@ -59,26 +69,30 @@ class Workers:
     cpus: int
     gpus: float
     per_node: int
+    on_cluster: bool = False
+    """Whether they may run on other nodes than those that were up when they were planned."""
 
     @classmethod
     def plan(cls, settings: Settings, count: int | None, setting: str) -> "Workers":
         """Refuse what the cluster can never give, since Ray would wait for it for ever."""
-        gpus, count, sizes = _gpus_each(settings), count or room(settings), _node_sizes()
+        gpus, sizes = _gpus_each(settings), _node_sizes()
+        # A CPU encoder or replica reserves too little to start a node, so more would only share.
+        count = count or (room(settings) if gpus else room_now(settings))
         needed = math.ceil(count / int(1 / gpus)) if gpus else 0
         if count > _most("CPU") and not (gpus and _declared("GPU")):
             raise _never(setting, count, count, "CPU")
         if needed > _most("GPU"):
             raise _never(f"{setting} or cluster.gpus_per_worker", count, needed, "GPU")
         per_node = math.ceil(count / len(sizes))
-        return cls(count, 1 if gpus else max(1, (min(sizes) - 1) // per_node), gpus, per_node)
+        cpus = 1 if gpus else max(1, (min(sizes) - 1) // per_node)
+        return cls(count, cpus, gpus, per_node, on_cluster=not is_private())
 
     @classmethod
     def for_training(cls, settings: Settings, together: int = 0) -> "Workers":
         """`together` counts the workers of all trainings that run side by side."""
         count = settings.train.workers
         if count > 1 and _gpus_each(settings):  # NCCL refuses two ranks on one GPU.
-            whole = settings.cluster.model_copy(update={"gpus_per_worker": 1})
-            return cls.plan(settings.model_copy(update={"cluster": whole}), count, "train.workers")
+            return cls.plan(_with_gpus_each(settings, 1), count, "train.workers")
         return replace(cls.plan(settings, max(count, together), "train.workers"), count=count)
 
     def slots(self, settings: Settings) -> int:
@@ -94,8 +108,16 @@ class Workers:
         return self.gpus * (1 - ROUTER_PART)
 
     def threads(self) -> int:
-        """Call this on the worker, whose machine may be another."""
-        return max(1, min(4 if self.gpus else self.cpus, cores() // self.per_node))
+        """Return a worker's share of its node's cores. Call this on the worker."""
+        cpus, sharing = self.cpus, self.per_node
+        if self.on_cluster:
+            node = _this_node()
+            size = int(node.get("CPU", 1))  # In a container, `cores` counts the whole machine's.
+            if self.gpus:
+                sharing = max(1, int(node.get("GPU", 1)) * int(1 / self.gpus))
+                return max(1, min(_THREADS_BESIDE_A_GPU, min(size, cores()) // sharing))
+            cpus = (size - 1) // sharing
+        return max(1, min(_THREADS_BESIDE_A_GPU if self.gpus else cpus, cores() // sharing))
 
     def take_device(self) -> "torch.device":
         """For an encoder or a replica: set its threads, and return where its model goes."""
@@ -110,6 +132,17 @@ class Workers:
 def _gpus_each(settings: Settings) -> float:
     gpus = settings.cluster.gpus_per_worker
     return float(_most("GPU") > 0) if gpus is None else gpus
+
+
+def _with_gpus_each(settings: Settings, gpus: float) -> Settings:
+    cluster = settings.cluster.model_copy(update={"gpus_per_worker": gpus})
+    return settings.model_copy(update={"cluster": cluster})
+
+
+def _this_node() -> dict[str, float]:
+    """Return the resources of the node that this process runs on."""
+    own = ray.get_runtime_context().get_node_id()
+    return next(node["Resources"] for node in ray.nodes() if node["NodeID"] == own)
 
 
 def _node_sizes() -> list[int]:

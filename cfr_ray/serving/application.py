@@ -22,7 +22,7 @@ from cfr_ray.registry.manifest import Release
 from cfr_ray.registry.releases import open_reader
 from cfr_ray.runtime.process import collect_garbage_rarely
 from cfr_ray.runtime.ray_session import is_private
-from cfr_ray.runtime.resources import TOKEN_CPUS, Workers
+from cfr_ray.runtime.resources import TOKEN_CPUS, Workers, has_cpu_workers, without_gpus
 from cfr_ray.serving.dispatcher import Dispatcher
 from cfr_ray.serving.guards import KEY_VARIABLE, key_digest
 from cfr_ray.serving.listener import listen
@@ -130,11 +130,14 @@ def _log(uri: str) -> str:
     return str(place)
 
 
-def replica_plan(settings: Settings) -> Workers:
+def replica_plan(release: Release, reference: str) -> Workers:
+    """Return the most replicas and what each holds, which later releases cannot change."""
+    settings = release.manifest.settings
     options = settings.serve
-    if options.upstream:  # vLLM has the GPUs.
-        cluster = settings.cluster.model_copy(update={"gpus_per_worker": 0})
-        settings = settings.model_copy(update={"cluster": cluster})
+    may_gain_a_lora = not reference.isdecimal() and settings.expert.kind != "head"
+    needs_backbone = release.manifest.uses_backbone or may_gain_a_lora
+    if options.upstream or (has_cpu_workers() and not needs_backbone):
+        settings = without_gpus(settings)
     most = options.max_replicas and max(options.max_replicas, options.min_replicas)
     return Workers.plan(settings, most, "serve.max_replicas")
 
@@ -149,7 +152,7 @@ def bind(
 ) -> Any:
     """With an `address`, the ingress listens there itself under `prefix`, and needs no proxy."""
     settings = release.manifest.settings
-    options, workers = settings.serve, replica_plan(settings)
+    options, workers = settings.serve, replica_plan(release, reference)
     # A reservation for each of its threads would leave no room for a second agent.
     cpus = TOKEN_CPUS if is_private() else 1
     common = {

@@ -69,7 +69,7 @@ def running(
             if name in _open:
                 raise InputError(f"This process serves {agent} already. Give another route prefix.")
             prefix = free_prefix(agent, name, asked, {} if direct else state.prefixes)
-            _require_gpus(release, name, state)
+            _require_gpus(release, reference, name, state)
             try:
                 own = (address, prefix) if direct else ()
                 application = bind(home, agent, reference, release, *own)
@@ -95,10 +95,10 @@ def _proxy(state: ServeState, host: str, port: int) -> Address:
     return state.address
 
 
-def _require_gpus(release: Release, name: str, state: ServeState) -> None:
+def _require_gpus(release: Release, reference: str, name: str, state: ServeState) -> None:
     """Serve would wait for ever for a GPU that another application holds."""
     settings = release.manifest.settings
-    wanted = replica_plan(settings).reserved_gpus() * settings.serve.min_replicas
+    wanted = replica_plan(release, reference).reserved_gpus() * settings.serve.min_replicas
     others = {other: gpus for other, gpus in state.gpus.items() if other != name}
     if wanted and others and lacks_room(wanted, others, cluster_gpus()):
         raise InputError(f"No GPU is left for this server. {held_by(others)} {SHARING}")

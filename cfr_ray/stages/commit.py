@@ -14,7 +14,7 @@ from cfr_ray.registry.review import Verdict, describe, review
 from cfr_ray.registry.routers import drop_spare_routers
 from cfr_ray.registry.store import CHALLENGER, CHAMPION, PURGE_REASON, Registry
 from cfr_ray.registry.tracking import log_run
-from cfr_ray.runtime.executor import Context
+from cfr_ray.runtime.executor import Context, Size
 from cfr_ray.stages.assess import assess
 from cfr_ray.stages.encoded_rows import EncodedRows
 from cfr_ray.stages.reduce import solve_router
@@ -90,7 +90,10 @@ def solved(context: Context, registry: Registry, change: Change) -> Release:
         moments = {
             d.name: artifacts.weights(d.moments, f"the moments of {d.name}") for d in change.domains
         }
-        router = solve_router(context.executor, moments, change.settings)
+        settings = change.settings
+        if not any(domain.is_trained for domain in change.domains):
+            settings = context.executor.without_backbone(settings, Size())
+        router = solve_router(context.executor, moments, settings)
     manifest = Manifest(
         change=change.title,
         parent=change.base.number if change.base else None,

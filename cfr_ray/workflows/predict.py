@@ -31,7 +31,7 @@ from cfr_ray.report.predictions import write_predictions
 from cfr_ray.report.row_file import one_or_all
 from cfr_ray.results import Predictions
 from cfr_ray.runtime import cache
-from cfr_ray.runtime.executor import Context
+from cfr_ray.runtime.executor import Context, Size
 from cfr_ray.runtime.executors import Executors
 from cfr_ray.runtime.loaded_model import LoadedModel
 from cfr_ray.runtime.progress import Progress
@@ -129,6 +129,10 @@ class Predictor:
                 answer = _PredictShard(
                     stored, expert, route_only, self.sampling, self.force, self._scorers(), refused
                 )
+                may_generate = expert == BASE or self.sampling.is_constrained
+                if not (self.release.manifest.uses_backbone or may_generate):
+                    size = Size(len(rows), rows.distinct_images)
+                    settings = executor.without_backbone(settings, size)
                 offsets = _spool_answers(context, settings, rows, answer, lines)
             warned = 0
             for offset in offsets:

@@ -19,13 +19,16 @@ def read(name):
     return yaml.safe_load((ROOT / name).read_text())
 
 
-def test_the_launchers_file_is_valid_and_declares_its_gpus():
+def test_the_launchers_file_is_valid_and_declares_its_workers():
     config = prepare_config(read("cluster.yaml"))
     validate_config(config)
-    gpu = config["available_node_types"]["gpu"]
-    gpus = min(config["max_workers"], gpu["max_workers"]) * gpu["resources"]["GPU"]
+    cpu, gpu = (config["available_node_types"][kind] for kind in ("cpu", "gpu"))
+    assert config["max_workers"] == cpu["max_workers"] + gpu["max_workers"]
+    cpus = cpu["max_workers"] * cpu["resources"]["CPU"]
+    gpus = gpu["max_workers"] * gpu["resources"]["GPU"]
     for role in ("head", "worker"):
-        assert f"CFR_MAX_GPUS={gpus};" in config[f"{role}_start_ray_commands"][-1]
+        command = config[f"{role}_start_ray_commands"][-1]
+        assert f"CFR_MAX_CPUS={cpus}; CFR_MAX_GPUS={gpus};" in command
     assert config["auth_mode"] == "token" and "0.0.0.0" not in str(config)
 
 
@@ -49,17 +52,20 @@ def test_the_launcher_opens_no_port_and_keeps_our_machine_image(tmp_path, monkey
 @pytest.mark.parametrize(
     ("name", "key"), [("rayjob", "rayClusterSpec"), ("rayservice", "rayClusterConfig")]
 )
-def test_kuberays_files_agree_with_the_image_and_declare_their_gpus(name, key):
+def test_kuberays_files_agree_with_the_image_and_declare_their_workers(name, key):
     cluster = read(f"kuberay/{name}.yaml")["spec"][key]
     version = cluster["rayVersion"]
     assert f"\nray=={version}\n" in (ROOT / "constraints.txt").read_text()
     assert f"FROM rayproject/ray:{version}-" in (ROOT / "Dockerfile").read_text()
-    (group,) = cluster["workerGroupSpecs"]
-    head, worker = (
-        g["template"]["spec"]["containers"][0] for g in (cluster["headGroupSpec"], group)
+    groups = {group["groupName"]: group for group in cluster["workerGroupSpecs"]}
+    head, cpu, gpu = (
+        group["template"]["spec"]["containers"][0]
+        for group in (cluster["headGroupSpec"], groups["cpu"], groups["gpu"])
     )
-    gpus = group["maxReplicas"] * worker["resources"]["limits"]["nvidia.com/gpu"]
-    for container in (head, worker):
+    cpus = groups["cpu"]["maxReplicas"] * int(cpu["resources"]["limits"]["cpu"])
+    gpus = groups["gpu"]["maxReplicas"] * gpu["resources"]["limits"]["nvidia.com/gpu"]
+    for container in (head, cpu, gpu):
+        assert {"name": "CFR_MAX_CPUS", "value": str(cpus)} in container["env"]
         assert {"name": "CFR_MAX_GPUS", "value": str(gpus)} in container["env"]
 
 

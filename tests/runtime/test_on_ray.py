@@ -10,7 +10,7 @@ import ray
 import torch
 
 from cfr_ray import Agent, DataError, InputError
-from cfr_ray.runtime import adaptive, executors
+from cfr_ray.runtime import executors
 from cfr_ray.runtime.resources import Workers
 from cfr_ray.runtime.router_actor import RouterActor
 from tests import talk, tiny
@@ -69,7 +69,7 @@ def test_heads_their_corrections_forget_and_reroute_start_no_ray(
     assert agent.learn({"bank": fix}, extend=True).corrections.fixed == 1
     assert agent.reroute({"router.reject_rate": 0.01}).release == 4
     assert [domain.name for domain in agent.forget("bank").domains] == ["kitchen"]
-    monkeypatch.setattr(adaptive, "MOST_ROWS_HERE", 10)
+    monkeypatch.setattr("cfr_ray.runtime.executor.MOST_ROWS_HERE", 10)
     with pytest.raises(pytest.fail.Exception, match="Ray was started"):
         agent.learn({"bank": data["bank"]})
 
