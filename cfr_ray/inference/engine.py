@@ -57,6 +57,11 @@ class Engine:
     def busy(self) -> bool:
         return bool(self._unrouted or self._waiting or self.running)
 
+    @property
+    def problem(self) -> str | None:
+        """The runner's, if the backbone is loaded."""
+        return self.runner.problem if "runner" in vars(self) else None
+
     def submit(self, request: Request) -> None:
         request.expert_set.require(request.expert)
         (self._waiting if request.route else self._unrouted).append(request)

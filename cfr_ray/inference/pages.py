@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 PAGE = 16
 """Tokens in a page."""
@@ -31,6 +32,16 @@ class CachedRow:
             labels = repr(self.labels[number * PAGE : (number + 1) * PAGE]).encode()
             self._keys.append(hashlib.sha256(b"".join(self._keys[-1:]) + labels).digest())
         return self._keys[page]
+
+    def slot(self, place: int) -> int:
+        """Where its token at this place is, counted through all pages of the cache."""
+        return self.pages[place // PAGE] * PAGE + place % PAGE
+
+
+class Chunk(NamedTuple):
+    row: CachedRow
+    tokens: int
+    """How many to read, from `row.read` on."""
 
 
 class Pages:

@@ -131,6 +131,11 @@ class Runner(Encoder):
 class ChunkedRunner(Encoder):
     """A runner that reads prompts in chunks, and admits answers by the memory that they need."""
 
+    @property
+    def problem(self) -> str | None:
+        """Why it answers more slowly than it should, if it does. Any thread may ask."""
+        return None
+
     def prepare(self, row: Sample | Encoded, mix: Mix, sampling: Sampling) -> Generation:
         """All that needs no weights, such as tokenising. Any thread may call it."""
         raise NotImplementedError

@@ -90,13 +90,14 @@ class Replica:
         challenger, expert_set = self._follower.canary, self._follower.expert_set
         running = len(self._deadlines if self._upstream else self._engine.engine.running)
         upstream = self._upstream.adapters.problem if self._upstream else None
+        problems = (upstream, self._engine.engine.problem, *self._follower.problems)
         return ReplicaState(
             f"{socket.gethostname()}:{os.getpid()}",
             expert_set.release if expert_set else None,
             list(expert_set.experts) if expert_set else [],
             dict(expert_set.merged_into) if expert_set else {},
             not self._settings.spec.classifies,
-            [problem for problem in (upstream, *self._follower.problems) if problem],
+            [problem for problem in problems if problem],
             running,
             max(0, len(self._deadlines) - running),
             dict(self._engine.batch_sizes),

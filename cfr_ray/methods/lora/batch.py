@@ -3,17 +3,20 @@
 import os
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
+from torch import Tensor
 
 from cfr_ray.data.encoded import Encoded
 from cfr_ray.inference.batch_sampler import BatchSampler
 from cfr_ray.inference.isolation import isolating
-from cfr_ray.inference.kv_cache import Chunk, KvCache, Past
-from cfr_ray.inference.pages import PAGE, CachedRow, pages_for
+from cfr_ray.inference.kv_cache import KvCache, Past
+from cfr_ray.inference.pages import PAGE, CachedRow, Chunk, pages_for
 from cfr_ray.inference.runner import Generation
 from cfr_ray.inference.sequence import TokenSequence
 from cfr_ray.methods.lora.experts import Experts, Span
+from cfr_ray.methods.lora.fixed_step import DecodingRow, FixedStep, token_inputs
 from cfr_ray.methods.lora.seen_images import SeenImages
 from cfr_ray.models.language_model import Inputs, LanguageModel, tokens_ahead
 
@@ -38,6 +41,12 @@ class _Answer:
         """Of its prompt."""
         return max(0, self.generation.row.length - self.cached.read)
 
+    @property
+    def decoding(self) -> DecodingRow:
+        """What the next pass reads, once its prompt is read."""
+        position = self.cached.read + self.shift
+        return DecodingRow(self.sequence.ids[-1], position, self.cached, self.generation.mix)
+
 
 _Work = tuple[_Answer, int]
 """An answer, and how many of its tokens a pass reads."""
@@ -45,9 +54,15 @@ _Work = tuple[_Answer, int]
 
 class Batch:
     def __init__(
-        self, model: LanguageModel, experts: Experts, images: SeenImages, cache: KvCache
+        self,
+        model: LanguageModel,
+        experts: Experts,
+        images: SeenImages,
+        cache: KvCache,
+        fixed: FixedStep | None,
     ) -> None:
         self._model, self._experts, self._images, self.cache = model, experts, images, cache
+        self.fixed = fixed
         self._answers: list[_Answer] = []
         self._sampler = BatchSampler()
         self._shortest_first = False
@@ -146,19 +161,15 @@ class Batch:
             row.unseen = {}
 
     def _read(self, work: Sequence[_Work]) -> None:
-        parts = [self._last_tokens([answer for answer, _ in work if not answer.unread])]
-        spans, ends, position = list[Span](), dict[_Answer, int](), 0
-        for answer, tokens in work:
-            if answer.inputs is not None:
-                parts.append(answer.inputs[:, answer.cached.read : answer.cached.read + tokens])
-            spans.append(Span(answer.generation.mix, tokens, answer.unread))
-            position += tokens
-            if tokens >= answer.unread:
-                ends[answer] = position - 1
         chunks = [Chunk(answer.cached, tokens) for answer, tokens in work]
-        with self._experts.applied(spans):
-            hidden = self.cache.hidden(Inputs.end_to_end(parts), chunks)
-        logits = self._model.logits(hidden[[*ends.values()]]) if ends else hidden[:0]
+        ends = [answer for answer, tokens in work if tokens >= answer.unread]
+        if self.fixed and not any(answer.unread for answer, _ in work):
+            plain = partial(self._plain_pass, work, chunks, in_place=False)
+            hidden = self.fixed.hidden([answer.decoding for answer in ends], plain)
+        else:
+            in_place = self.fixed is not None and self.fixed.is_trusted
+            hidden = self._plain_pass(work, chunks, in_place=in_place)
+        logits = self._model.logits(hidden) if ends else hidden
         self._sampler.extend([answer.sequence for answer in ends], logits)
         self.cache.commit(chunks)
         for answer in ends:
@@ -166,10 +177,22 @@ class Batch:
             if answer.generation.error is None:
                 answer.cached.labels.append(answer.sequence.ids[-1])
 
-    def _last_tokens(self, running: Sequence[_Answer]) -> Inputs:
-        table, axes = self._model.decoder.get_input_embeddings(), self._model.family.position_axes
-        pairs = [(each.sequence.ids[-1], each.cached.read + each.shift) for each in running]
-        given = torch.tensor(pairs, dtype=torch.long, device=table.weight.device).view(1, -1, 2)
-        return Inputs(
-            table(given[..., 0]), given[..., 1:].expand(-1, -1, axes) if axes > 1 else None
-        )
+    def _plain_pass(self, work: Sequence[_Work], chunks: list[Chunk], *, in_place: bool) -> Tensor:
+        """Return the hidden state of the last token of each row whose prompt is then read."""
+        parts = [self._last_tokens([answer.decoding for answer, _ in work if not answer.unread])]
+        spans, ends, position = list[Span](), list[int](), 0
+        for answer, tokens in work:
+            if answer.inputs is not None:
+                parts.append(answer.inputs[:, answer.cached.read : answer.cached.read + tokens])
+            spans.append(Span(answer.generation.mix, tokens, answer.unread))
+            position += tokens
+            if tokens >= answer.unread:
+                ends.append(position - 1)
+        with self._experts.applied(spans):
+            hidden = self.cache.hidden(Inputs.end_to_end(parts), chunks, in_place=in_place)
+        return hidden[ends]
+
+    def _last_tokens(self, rows: Sequence[DecodingRow]) -> Inputs:
+        numbers = [[row.token for row in rows], [row.position for row in rows]]
+        device = self._model.decoder.get_input_embeddings().weight.device
+        return token_inputs(self._model, *torch.tensor(numbers, dtype=torch.long, device=device))

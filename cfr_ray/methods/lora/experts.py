@@ -6,6 +6,7 @@ and cannot weight several for one row.
 
 import copy
 import json
+import math
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -48,6 +49,7 @@ class Adapter:
     projector: nn.Module | None
     reach: int | None
     """On how many of a prompt's last tokens it acts. None is on all."""
+    is_finite: bool
 
 
 class Span(NamedTuple):
@@ -101,6 +103,10 @@ class Experts:
             ranges = [each for each in ranges if each.end > singles]
         active += [(self.load(r.expert).updates, slice(r.first, r.end), r.share) for r in ranges]
         return self._acting([(u, None if at == slice(0, start) else at, s) for u, at, s in active])
+
+    def applied_side_by_side(self, joined: Updates, shares: Tensor) -> AbstractContextManager[None]:
+        """For a pass whose tokens have these shares of the joined experts: [tokens, rank]."""
+        return self._acting([(joined, None, shares)])
 
     def applied_to_one_row(self, mix: Mix, answer: int = 0) -> AbstractContextManager[None]:
         """For any passes of one row: its whole prompt and `answer` tokens, or its last token."""
@@ -184,7 +190,9 @@ class Experts:
                 down, up = (own.pop(f"{name}.lora_{half}.weight").float() for half in "AB")
                 weights[f"{name}.weight"] = weights[f"{name}.weight"].float() + scale * up @ down
             projector.load_state_dict(weights | own)
-        return Adapter(updates, rank, projector, len(config.get(CUE_KEY) or ()) or None)
+        reach = len(config.get(CUE_KEY) or ()) or None
+        total = sum(half.sum(dtype=torch.float32) for pair in updates.values() for half in pair)
+        return Adapter(updates, rank, projector, reach, math.isfinite(total))
 
 
 def _joined(adapters: Sequence[Adapter]) -> Updates:

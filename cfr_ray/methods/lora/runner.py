@@ -15,7 +15,9 @@ from cfr_ray.inference.runner import ChunkedRunner, Generation, Sampling
 from cfr_ray.inference.sequence import TokenSequence, Vocabulary
 from cfr_ray.methods.lora.batch import Batch
 from cfr_ray.methods.lora.encoding import add_features, encode_rows, prompt_of, tokenised
+from cfr_ray.methods.lora.expert_slots import ExpertSlots
 from cfr_ray.methods.lora.experts import Experts
+from cfr_ray.methods.lora.fixed_step import FixedStep
 from cfr_ray.methods.lora.losses import answer_logits, soft_targets
 from cfr_ray.methods.lora.seen_images import SeenImages
 from cfr_ray.models import tower_attention
@@ -46,14 +48,24 @@ class LoraRunner(ChunkedRunner):
         self.experts = Experts(backbone, settings.generate.max_experts)
         self._images = SeenImages(backbone, settings.encode.batch_size)
         self._vocabulary = Vocabulary(prompter, self.model.head.out_features)
+        self.fixed_shapes = backbone.device.type == "cuda"
+        """Whether decoding takes the `FixedStep`. It is read once, before the first answer."""
 
     @cached_property
     @torch.inference_mode()
     def batch(self) -> Batch:
         """A runner that only encodes needs no cache."""
         generate, limit = self.settings.generate, self.prompter.limit
+        summed_rank, slots = generate.max_experts * self.settings.expert.rank, None
+        if self.fixed_shapes:  # Before the cache, which takes a share of what is left.
+            slots = ExpertSlots(self.backbone, self.experts, summed_rank)
         cache = KvCache(self.model, generate.cache_tokens, limit, generate.batch_size * limit)
-        return Batch(self.model, self.experts, self._images, cache)
+        fixed = FixedStep(self.model, self.experts, slots, cache, limit) if slots else None
+        return Batch(self.model, self.experts, self._images, cache, fixed)
+
+    @property
+    def problem(self) -> str | None:
+        return self.batch.fixed.problem if "batch" in vars(self) and self.batch.fixed else None
 
     @torch.inference_mode()
     def encode(
@@ -69,6 +81,11 @@ class LoraRunner(ChunkedRunner):
         if views:
             add_features(rows, self.model, size, self.batch.offer if past else None)
         return rows
+
+    @torch.inference_mode()
+    def add_views(self, rows: Sequence[Encoded]) -> None:
+        """Give rows that were encoded without views their views."""
+        add_features(rows, self.model, self.settings.encode.batch_size)
 
     @torch.inference_mode()
     def teach(self, rows: Sequence[Encoded], expert: Weights) -> None:
