@@ -507,10 +507,11 @@ class Agent:
             raise InputError(f"An export can be for vllm only, not {target!r:.80}.")
         chosen, path, vllm = self._release(release), Path(folder).expanduser().resolve(), None
         if target:
-            from cfr_ray.workflows.vllm_export import vllm_commands
+            from cfr_ray.workflows.vllm_export import export_for_vllm
 
-            vllm = vllm_commands(chosen, path)
-        write_export(chosen, self.name, path)
+            vllm = export_for_vllm(chosen, self.name, path)
+        else:
+            write_export(chosen, self.name, path)
         return Exported(**dict(self._status(chosen)), folder=str(path), vllm=vllm)
 
     def gc(self, keep: int) -> Collected:

@@ -406,8 +406,11 @@ class Inbox(Result):
 
 
 class VllmCommands(Result):
-    command: str
-    """Serves the exported experts with vLLM alone, each under its domain's name."""
+    command: str | None
+    """Serves the exported experts with vLLM alone, each under its domain's name.
+
+    It is None with `backbone.pad_images`, since vLLM cannot pad images.
+    """
     upstream_command: str
     """Starts vLLM for `cfr serve --upstream`, which loads the experts itself."""
     experts: list[str]

@@ -59,6 +59,8 @@ def test_choices_and_forced_tools_constrain_the_answer(client):
         ({"max_tokens": 513}, 400),
         ({"tools": TOOLS}, 400),
         ({"top_logprobs": 2}, 400),
+        ({"stop": list("abcde")}, 400),
+        ({"continue_final_message": True}, 400),
         ({"response_format": {"type": "json_schema"}}, 400),
     ],
 )

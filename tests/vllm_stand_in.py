@@ -1,8 +1,9 @@
 """A stand-in for vLLM 0.36's server, which answers through plain transformers and PEFT.
 
-It is stricter than vLLM in three ways: it refuses fields that vLLM would ignore, fields that it
-does not implement, and adapter weights that vLLM would leave out for their names. Its output for
-a JSON schema or a forced tool is the schema's simplest instance, and not the model's choice.
+It is stricter than vLLM in four ways: it refuses fields that vLLM would ignore, fields that it
+does not implement, adapter weights that vLLM would leave out for their names, and a command with
+which vLLM would load Mistral's own files. Its output for a JSON schema or a forced tool is the
+schema's simplest instance, and not the model's choice.
 """
 
 import argparse
@@ -47,7 +48,8 @@ BOTH_ROUTES = {
 }
 CHAT_FIELDS = BOTH_ROUTES | {
     **dict.fromkeys(["messages", "tools"], list),
-    **dict.fromkeys(["max_completion_tokens", "top_logprobs"], int),
+    **dict.fromkeys(["max_completion_tokens", "top_logprobs", "prompt_logprobs"], int),
+    "continue_final_message": bool,
     **dict.fromkeys(["logprobs", "parallel_tool_calls", "add_generation_prompt"], bool),
     **dict.fromkeys(["mm_processor_kwargs", "chat_template_kwargs"], dict),
     "tool_choice": (str, dict),
@@ -76,6 +78,7 @@ RANGES = {
     "max_completion_tokens": (1, float("inf")),
     "top_logprobs": (0, 20),
     "logprobs": (0, 20),
+    "prompt_logprobs": (0, 0),
 }
 REFUSED_OPTIONS = {
     "modules_to_save": "vLLM only supports modules_to_save being either None or "
@@ -85,7 +88,15 @@ REFUSED_OPTIONS = {
     "alora_invocation_tokens": "vLLM does not support Activated LoRA (aLoRA).",
     "layer_replication": "vLLM does not support layer_replication.",
 }
-ERROR_TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError"}
+ERROR_TYPES = {
+    400: "BadRequestError",
+    404: "NotFoundError",
+    500: "InternalServerError",
+    503: "Service Unavailable",
+}
+FULL_QUEUE = "The engine is currently busy and cannot accept new requests."
+FULL_BACKLOG = "The engine has reached its prefill token backlog limit."
+FAULTED = "The engine has faulted and cannot accept new requests."
 
 
 class Recorded(NamedTuple):
@@ -132,6 +143,11 @@ class VllmStandIn:
         generation_config="auto",
         tool_call_parser=None,
         enable_auto_tool_choice=False,
+        override_generation_config=None,
+        default_chat_template_kwargs=None,
+        chat_template=None,
+        enable_prompt_tokens_details=False,
+        max_stop_strings=4,
     ):
         self.model, self.name, self.key = str(model), served_model_name or str(model), key
         self.runtime_loading, self.max_lora_rank = runtime_loading, max_lora_rank
@@ -141,6 +157,14 @@ class VllmStandIn:
         self.generation_config = generation_config
         self.tool_call_parser = tool_call_parser
         self.enable_auto_tool_choice = enable_auto_tool_choice
+        self.override_generation_config = override_generation_config or {}
+        self.default_chat_template_kwargs = default_chat_template_kwargs or {}
+        self.chat_template = chat_template and Path(chat_template).read_text()
+        self.enable_prompt_tokens_details = enable_prompt_tokens_details
+        self.max_stop_strings = max_stop_strings
+        self.unavailable = None
+        """The message of a 503 that every completion gets, such as `FULL_QUEUE`."""
+        self._prompts = set()
         self.adapters = {}
         """The path of each loaded adapter, by name."""
         self.requests = []
@@ -156,11 +180,21 @@ class VllmStandIn:
     def from_command(cls, command):
         """The server that this shell command would start."""
         words = shlex.split(command)
-        loading = words[0] == "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
-        assert words[loading : loading + 2] == ["vllm", "serve"]
+        start = words.index("vllm")
+        assert words[start + 1] == "serve"
+        variables = dict(each.split("=") for each in words[:start])
+        loading = variables.pop("VLLM_ALLOW_RUNTIME_LORA_UPDATING", "0") == "1"
+        max_stop_strings = int(variables.pop("VLLM_MAX_STOP_STRINGS", 4))
+        assert not variables
         parser = argparse.ArgumentParser(allow_abbrev=False)
-        for name in ("model", "--revision", "--dtype", "--generation-config"):
+        for name in ("model", "--revision", "--dtype", "--generation-config", "--chat-template"):
             parser.add_argument(name)
+        for name in ("--config-format", "--load-format", "--tokenizer-mode"):
+            parser.add_argument(name, choices=["auto", "hf"], default="auto")
+        parser.add_argument("--chat-template-content-format", choices=["string", "openai"])
+        for name in ("--override-generation-config", "--default-chat-template-kwargs"):
+            parser.add_argument(name, type=json.loads)
+        parser.add_argument("--enable-prompt-tokens-details", action="store_true")
         for name in ("--max-model-len", "--max-loras", "--max-cpu-loras"):
             parser.add_argument(name, type=int)
         for name in ("--limit-mm-per-prompt", "--mm-processor-kwargs"):
@@ -170,7 +204,10 @@ class VllmStandIn:
         ranks = [1, 8, 16, 32, 64, 128, 256, 320, 512]
         parser.add_argument("--max-lora-rank", type=int, choices=ranks, default=16)
         parser.add_argument("--lora-modules", nargs="+", default=[])
-        given = parser.parse_args(words[loading + 2 :])
+        given = parser.parse_args(words[start + 2 :])
+        if any(Path(given.model).glob("consolidated*.safetensors")):
+            formats = {given.config_format, given.load_format, given.tokenizer_mode}
+            assert formats == {"hf"}, "vLLM would load Mistral's own files."
         assert given.enable_lora or not (loading or given.lora_modules)
         assert not given.max_cpu_loras or given.max_cpu_loras >= given.max_loras
         pairs = (
@@ -186,6 +223,11 @@ class VllmStandIn:
             mm_processor_kwargs=given.mm_processor_kwargs,
             lora_modules=dict(pairs),
             generation_config=given.generation_config or "auto",
+            override_generation_config=given.override_generation_config,
+            default_chat_template_kwargs=given.default_chat_template_kwargs,
+            chat_template=given.chat_template,
+            enable_prompt_tokens_details=given.enable_prompt_tokens_details,
+            max_stop_strings=max_stop_strings,
         )
 
     def __enter__(self):
@@ -344,7 +386,10 @@ class VllmStandIn:
         limit = body.get("max_completion_tokens") or body.get("max_tokens")
         inputs = self._chat_inputs(body)
         answers = self._answers(model, inputs, body, limit, choices, body.get("top_logprobs") or 0)
-        return self._reply(body, inputs, answers, ChatShape(body, tool))
+        scores = {}
+        if body.get("prompt_logprobs") is not None:
+            scores["prompt_logprobs"] = prompt_logprobs(model, inputs)
+        return self._reply(body, inputs, answers, ChatShape(body, tool), **scores)
 
     def _completion(self, body):
         check_request(body, COMPLETION_FIELDS)
@@ -417,12 +462,19 @@ class VllmStandIn:
                 parts.append({"type": "image"})
             content = parts if sees else "\n".join(part["text"] for part in parts)
             messages.append(message | {"content": content})
+        opens, continues = body.get("add_generation_prompt", True), "continue_final_message"
+        require(
+            not (opens and body.get(continues)),
+            "Cannot set both `continue_final_message` and `add_generation_prompt` to True.",
+        )
+        tools = {"tools": [*map(dumped_tool, body.get("tools") or ())] or None}
         text = self._processor.apply_chat_template(
             messages,
-            tools=body.get("tools") or None,
+            chat_template=self.chat_template,
             tokenize=False,
-            add_generation_prompt=body.get("add_generation_prompt", True),
-            **body.get("chat_template_kwargs") or {},
+            add_generation_prompt=opens,
+            continue_final_message=body.get(continues, False),
+            **self.default_chat_template_kwargs | tools | (body.get("chat_template_kwargs") or {}),
         )
         options = self.mm_processor_kwargs | (body.get("mm_processor_kwargs") or {})
         return self._processor(
@@ -434,6 +486,12 @@ class VllmStandIn:
 
     def _answers(self, model, inputs, body, limit, choices, top):
         length, most = inputs["input_ids"].shape[1], self.max_model_len
+        require(
+            not isinstance(stop := body.get("stop"), list) or len(stop) <= self.max_stop_strings,
+            f"stop: List should have at most {self.max_stop_strings} items",
+            param="stop",
+        )
+        require(not self.unavailable, self.unavailable, 503)
         require(
             (limit or 0) <= most,
             f"max_tokens={limit} cannot be greater than max_model_len={most}. Please request "
@@ -448,6 +506,7 @@ class VllmStandIn:
         )
         file = Path(self.model, "generation_config.json")
         own = json.loads(file.read_text()) if self.generation_config == "auto" else {}
+        own |= self.override_generation_config
         asked = DEFAULTS | {key: own[key] for key in DEFAULTS if own.get(key) is not None}
         asked |= {key: value for key, value in body.items() if value is not None}
         count = asked.get("n", 1)
@@ -467,7 +526,7 @@ class VllmStandIn:
         while True:
             with torch.no_grad():
                 logits = model(input_ids=torch.tensor([prompt + new]), **images).logits[0, -1]
-            if choices:
+            if choices:  # As in vLLM, the mask comes before the log-probabilities.
                 logits = logits + self._mask(choices, new, len(logits))
             logprobs = logits.log_softmax(0).clamp(min=-9999)
             new.append(token := sample(logits, prompt, new, asked, generator))
@@ -496,23 +555,36 @@ class VllmStandIn:
         mask[allowed + list(self._ends if "" in rests or not allowed else ())] = 0
         return mask
 
-    def _reply(self, body, inputs, answers, shape):
+    def _reply(self, body, inputs, answers, shape, **extra):
         head = {
             "id": f"{shape.prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": body.get("model") or self.name,
         }
-        length = inputs["input_ids"].shape[1]
+        usage = self._usage(head["model"], inputs["input_ids"][0].tolist())
         if body.get("stream"):
             head["object"] = shape.chunk_object
-            frames = self._stream(body, head, length, answers, shape)
+            frames = self._stream(body, head, usage, answers, shape)
             return StreamingResponse(frames, media_type="text/event-stream")
         answers = [list(steps) for steps in answers]
         choices = [shape.whole(index, steps) for index, steps in enumerate(answers)]
-        used = usage(length, sum(map(len, answers)))
+        used = usage(sum(map(len, answers)))
+        head |= extra
         return JSONResponse(head | {"object": shape.object, "choices": choices, "usage": used})
 
-    async def _stream(self, body, head, length, answers, shape):
+    def _usage(self, model, prompt):
+        """Return a function from the answer's length to the usage. A repeated prompt is cached."""
+        key, length = (model, *prompt), len(prompt)
+        cached = {"cached_tokens": (length - 1) * (key in self._prompts)}
+        self._prompts.add(key)
+        return lambda answer: {
+            "prompt_tokens": length,
+            "total_tokens": length + answer,
+            "completion_tokens": answer,
+            "prompt_tokens_details": cached if self.enable_prompt_tokens_details else None,
+        }
+
+    async def _stream(self, body, head, usage, answers, shape):
         self.open_streams += 1
         try:
             for index in range(len(answers)):
@@ -534,7 +606,7 @@ class VllmStandIn:
                 rounds += 1
                 await asyncio.sleep(0)
             if not running and (body.get("stream_options") or {}).get("include_usage"):
-                yield frame(head | {"choices": [], "usage": usage(length, tokens)})
+                yield frame(head | {"choices": [], "usage": usage(tokens)})
             yield "data: [DONE]\n\n"
         finally:
             self.open_streams -= 1
@@ -655,8 +727,21 @@ def frame(value):
     return f"data: {json.dumps(value)}\n\n"
 
 
-def usage(prompt, answer):
-    return {"prompt_tokens": prompt, "total_tokens": prompt + answer, "completion_tokens": answer}
+def dumped_tool(tool):
+    """As vLLM gives it to a chat template: with null for what the request left out."""
+    function = {key: tool["function"].get(key) for key in ("name", "description", "parameters")}
+    if (strict := tool["function"].get("strict")) is not None:
+        function["strict"] = strict
+    return {"type": "function", "function": function}
+
+
+def prompt_logprobs(model, inputs):
+    ids = inputs["input_ids"]
+    images = {key: value for key, value in inputs.items() if "pixel" in key}
+    with torch.no_grad():
+        logprobs = model(input_ids=ids, **images).logits[0].log_softmax(-1)
+    later = enumerate(ids[0, 1:].tolist())
+    return [None, *({token: {"logprob": logprobs[at, token].item()}} for at, token in later)]
 
 
 def check_fields(body, fields):

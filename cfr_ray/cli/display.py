@@ -340,7 +340,7 @@ def _exported(result: Exported) -> None:
         say(f"vLLM runs no heads, so these domains are left to cfr serve: {', '.join(vllm.heads)}.")
     for note in vllm.notes:
         say(note)
-    if vllm.experts:
+    if vllm.experts and vllm.command:
         say("\nWith vLLM alone, nothing routes, and a request names its domain as the model:")
         say(f"  {vllm.command}")
     say("\nBehind cfr serve --upstream URL, which routes and loads the experts itself:")

@@ -1,22 +1,30 @@
-"""Checking a release for vLLM, and the commands that serve it there."""
+"""Exporting a release for vLLM, with the commands that serve it there."""
 
 import json
 import shlex
 from pathlib import Path
 from typing import Any
 
-from cfr_ray.data.sample import MAX_IMAGES
+from cfr_ray.data.sample import MAX_IMAGES, Sample, Turn
 from cfr_ray.errors import InputError
 from cfr_ray.models.hub import hub_revision
 from cfr_ray.models.peft_files import CONFIG_FILE, has_projector_lora
 from cfr_ray.models.prompts.prompter import Prompter
 from cfr_ray.models.vllm_support import RANKS, VllmSupport
+from cfr_ray.registry.export import write_export
 from cfr_ray.registry.manifest import Release
 from cfr_ray.results import VllmCommands
 
+_TEMPLATE_FILE = "chat_template.jinja"
+_UPSTREAM_VARIABLES = "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 VLLM_MAX_STOP_STRINGS=16"
+"""Our API takes 16 stop strings, and vLLM takes 4 by default."""
 
-def vllm_commands(release: Release, folder: Path) -> VllmCommands:
-    """For an export in `folder`. Raises InputError with every expert that vLLM cannot run."""
+
+def export_for_vllm(release: Release, agent: str, folder: Path) -> VllmCommands:
+    """Write the export, and return the commands that serve it.
+
+    Raises InputError with every expert that vLLM cannot run, and then writes nothing.
+    """
     manifest, settings = release.manifest, release.manifest.settings
     support = VllmSupport(settings)
     ranks, refusals, on_projector = {}, [], False
@@ -33,7 +41,7 @@ def vllm_commands(release: Release, folder: Path) -> VllmCommands:
 
     prompter = Prompter(settings.backbone)
     backbone, most = _backbone_arguments(prompter), settings.generate.max_experts
-    alone = list(backbone)
+    alone = [*backbone, *_request_defaults(prompter, folder)]
     if ranks:
         alone += _lora_arguments(max(ranks.values()), min(len(ranks), most), on_projector)
         alone += ["--max-cpu-loras", str(len(ranks)), "--lora-modules"]
@@ -41,13 +49,17 @@ def vllm_commands(release: Release, folder: Path) -> VllmCommands:
     # Later releases load into the same server, so it has room for their experts too.
     rank = max([*ranks.values(), min(manifest.defaults.expert.rank, RANKS[-1])])
     behind = [*backbone, *_lora_arguments(rank, most, support.takes_projector_lora)]
-    return VllmCommands(
-        command=shlex.join(alone),
-        upstream_command=f"VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 {shlex.join(behind)}",
+    commands = VllmCommands(
+        command=None if _pads_images(prompter) else shlex.join(alone),
+        upstream_command=f"{_UPSTREAM_VARIABLES} {shlex.join(behind)}",
         experts=list(ranks),
         heads=[domain.name for domain in manifest.domains if domain.by_head],
         notes=_notes(release, list(ranks)) + _prompt_notes(prompter),
     )
+    write_export(release, agent, folder)
+    if settings.backbone.system:
+        (folder / _TEMPLATE_FILE).write_text(_template_with_system(prompter), encoding="utf-8")
+    return commands
 
 
 def _backbone_arguments(prompter: Prompter) -> list[str]:
@@ -57,6 +69,10 @@ def _backbone_arguments(prompter: Prompter) -> list[str]:
         arguments += ["--revision", revision]
     if backbone.dtype in ("bfloat16", "float16"):
         arguments += ["--dtype", backbone.dtype]
+    # Otherwise vLLM prefers Mistral's own files where a repository has them. It then runs
+    # Mistral 3 as Pixtral, which ignores our image size and does not apply our LoRAs.
+    arguments += ["--config-format", "hf", "--load-format", "hf", "--tokenizer-mode", "hf"]
+    arguments += ["--enable-prompt-tokens-details"]  # Reports the cached tokens.
     # Otherwise a request takes its sampling defaults from the model's generation_config.json.
     arguments += ["--generation-config", "vllm", "--max-model-len", str(prompter.limit)]
     if prompter.sees:
@@ -64,6 +80,37 @@ def _backbone_arguments(prompter: Prompter) -> list[str]:
         if options := _processor_options(prompter):
             arguments += ["--mm-processor-kwargs", json.dumps(options)]
     return arguments
+
+
+def _request_defaults(prompter: Prompter, folder: Path) -> list[str]:
+    """Return the arguments that give a plain request what `cfr serve` would add to it."""
+    arguments = ["--override-generation-config", json.dumps({"temperature": 0})]
+    if options := prompter.family.template_options:
+        arguments += ["--default-chat-template-kwargs", json.dumps(dict(options))]
+    if prompter.settings.system:
+        arguments += ["--chat-template", str(folder / _TEMPLATE_FILE)]
+        arguments += ["--chat-template-content-format", "openai" if prompter.sees else "string"]
+    return arguments
+
+
+def _template_with_system(prompter: Prompter) -> str:
+    """Return a chat template that adds `backbone.system` to a request with no system message."""
+    (system, _), _, _ = prompter.server_messages(Sample((Turn.of("user", ["?"]),)))
+    template = prompter.processor.chat_template
+    if isinstance(template, dict):  # Named templates, of which transformers picks one.
+        plain, with_tools = template["default"], template.get("tool_use", template["default"])
+        template = "{% if tools %}\n" + with_tools.removesuffix("\n") + "{% else %}\n"
+        template += plain.removesuffix("\n") + "{% endif %}"
+    # Jinja reads JSON's strings as its own, so the prompt stays text.
+    return (
+        "{% if not messages | selectattr('role', 'eq', 'system') | list %}\n"
+        f"{{% set messages = [{json.dumps(system, ensure_ascii=False)}] + messages %}}\n"
+        f"{{% endif %}}\n{template}"
+    )
+
+
+def _pads_images(prompter: Prompter) -> bool:
+    return prompter.sees and prompter.settings.pad_images
 
 
 def _processor_options(prompter: Prompter) -> dict[str, Any]:
@@ -106,6 +153,11 @@ def _prompt_notes(prompter: Prompter) -> list[str]:
     """What a client of vLLM must do for the experts to get prompts as they did in training."""
     if not prompter.sees:
         return []
+    if _pads_images(prompter):
+        return [
+            "The experts were trained on padded images (backbone.pad_images), and vLLM cannot pad "
+            "them, so there is no command for vLLM alone. cfr serve --upstream pads them."
+        ]
     notes = ["The experts were trained with images before the text, so send them in that order."]
     sample, inputs = prompter.example()
     text, start = prompter.render(sample.turns, open_answer=True), prompter.tokenizer.bos_token

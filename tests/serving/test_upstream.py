@@ -4,6 +4,7 @@ import io
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from unittest.mock import Mock
 
 import openai
@@ -12,24 +13,37 @@ from PIL import Image
 
 from cfr_ray import Agent, InputError, Settings
 from cfr_ray.data.encoded import Encoded
+from cfr_ray.data.sample import Sample, Turn
+from cfr_ray.data.weights import Weights
+from cfr_ray.heads.calibration import Calibration
+from cfr_ray.inference.expert_set import ExpertSet
 from cfr_ray.inference.runner import Generation, Sampling
+from cfr_ray.models.prompts.prompter import Prompter
 from cfr_ray.models.prompts.tool_calls import CallFormat
 from cfr_ray.registry.home import Home
 from cfr_ray.serving.upstream import forwarder
 from cfr_ray.serving.upstream.reply_stream import ReplyStream
-from tests import tiny
+from cfr_ray.serving.upstream.request_body import body_of
+from cfr_ray.serving.upstream.scoring import Scoring
+from tests import tiny, tool_templates
 from tests.processes import wait_until
 from tests.serving.local import serving
 from tests.serving.test_clients import BASE, COLOUR, PIN, SEND, WAIT, Parcel, chat, content
 from tests.tiny import user
-from tests.vllm_stand_in import VllmStandIn
+from tests.vllm_stand_in import CHAT_FIELDS, FAULTED, FULL_BACKLOG, FULL_QUEUE, VllmStandIn
 
 KEY = "the-upstream-key"
 
 
 @pytest.fixture(scope="module")
-def vllm(llava):
-    with VllmStandIn(llava, key=KEY) as running, pytest.MonkeyPatch.context() as patch:
+def vllm(embedded, tmp_path_factory):
+    """Started by the command that an export prints."""
+    exported = embedded.export(tmp_path_factory.mktemp("export"), target="vllm")
+    with (
+        VllmStandIn.from_command(exported.vllm.upstream_command) as running,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        running.key = KEY
         patch.setenv("CFR_UPSTREAM_KEY", KEY)
         yield running
 
@@ -90,6 +104,80 @@ def test_answers_equal_those_of_our_own_engine(front, api):
         chat(s, logprobs=True)["choices"][0]["logprobs"]["content"] for s in (front, api)
     )
     assert [e["logprob"] for e in there] == pytest.approx([e["logprob"] for e in here], abs=1e-4)
+
+
+@pytest.fixture
+def calibrated(monkeypatch):
+    """Make the confidence the answer's own probability. The agent has too few rows to fit one."""
+    readout_of, same = ExpertSet.readout_of, Calibration(slope=1, intercept=0)
+    monkeypatch.setattr(
+        ExpertSet, "readout_of", lambda *given: replace(readout_of(*given), calibration=same)
+    )
+    monkeypatch.setattr(ExpertSet, "_capped", lambda self, route, chance: chance)
+
+
+def test_a_closed_sets_confidence_equals_that_of_our_own_engine(front, api, calibrated):
+    for messages in (COLOUR, user("say the word", tiny.png("blue"))):
+        there, here = (chat(server, model="colour", messages=messages) for server in (front, api))
+        assert content(there) == content(here)
+        assert here["cfr"]["confidence"] < 0.99
+        assert there["cfr"]["confidence"] == pytest.approx(here["cfr"]["confidence"], rel=1e-2)
+
+
+def test_an_answer_that_vllm_cannot_score_has_no_confidence(front, calibrated, monkeypatch):
+    monkeypatch.delitem(CHAT_FIELDS, "prompt_logprobs")
+    reply = chat(front, model="colour", messages=COLOUR)
+    assert (content(reply), reply["cfr"]["confidence"]) == ("green", None)
+    assert "could not score" in reply["cfr"]["warnings"][0]
+
+
+def test_a_schemas_tokens_are_scored_where_they_stand_in_the_text(llava):
+    prompter, text = Prompter(Settings(backbone={"model": str(llava)}).backbone), '{"é": "red"}'
+    made = Generation(Encoded({}, length=2), ((Weights("a", dict, schema="{}"), 1.0),))
+    ids = prompter.tokenizer.encode(f" {text}", add_special_tokens=False)
+    scores = [{str(token): {"logprob": -at}} for at, token in enumerate(ids)]
+    scoring = Scoring(made, text, prompter)
+    ends = [len(prompter.decode(ids[: at + 1]).rstrip("\ufffd")) - 1 for at in range(len(ids))]
+    found = scoring.read({"prompt_logprobs": [None, {}, *scores]})
+    assert found == [(end, -at) for at, end in enumerate(ends)]
+    assert scoring.read({"prompt_logprobs": [None, {}, {"7": {"logprob": 0}}, *scores]}) == []
+
+
+def test_upstream_takes_as_many_stop_strings_as_we_do_and_reports_cached_tokens(front):
+    whole = content(chat(front))
+    stops = [*(f"never {number}" for number in range(15)), whole[-2:]]
+    reply = chat(front, stop=stops)
+    assert content(reply) == whole.partition(whole[-2:])[0]
+    assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+    refused = front.http.post("/v1/chat/completions", json=BASE | {"stop": [*stops, "one more"]})
+    assert refused.status_code == 400 and "upstream" not in refused.text
+
+
+@pytest.mark.parametrize(
+    ("message", "status", "code"),
+    [
+        (FULL_QUEUE, 429, "queue_full"),
+        (FULL_BACKLOG, 429, "queue_full"),
+        (FAULTED, 503, "upstream_unavailable"),
+    ],
+)
+def test_a_full_queue_is_told_from_a_fault(front, vllm, monkeypatch, message, status, code):
+    monkeypatch.setattr(vllm, "unavailable", message)
+    response = front.http.post("/v1/chat/completions", json=BASE)
+    assert (response.status_code, response.json()["error"]["code"]) == (status, code)
+
+
+def test_a_tool_without_a_description_is_shown_as_in_training(tmp_path):
+    model = tool_templates.save_model(tmp_path, tool_templates.HERMES)
+    prompter, tools = Prompter(Settings(backbone={"model": str(model)}).backbone), json.dumps(WAIT)
+    sample = Sample((Turn.of("user", ["say"]),), tools=(tools,))
+    made = Generation(Encoded({}), (), Sampling(max_tokens=1, tools=sample.tools))
+    body, vllm = body_of(Mock(row=sample), made, prompter), VllmStandIn(model)
+    assert vllm._chat_inputs(body)["input_ids"][0].tolist() == prompter.prompt_ids(sample)
+    del body["chat_template_kwargs"]
+    assert '"description": null' in prompter.decode(
+        vllm._chat_inputs(body)["input_ids"][0].tolist()
+    )
 
 
 def test_shapes_and_calls_hold_upstream_too(front, vllm):

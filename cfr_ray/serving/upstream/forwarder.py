@@ -28,12 +28,15 @@ from cfr_ray.serving.protocol import ApiError
 from cfr_ray.serving.upstream.adapter_folder import adapter_name
 from cfr_ray.serving.upstream.connection import adapters_for, check_release
 from cfr_ray.serving.upstream.reply_stream import ReplyStream
-from cfr_ray.serving.upstream.request_body import Json, body_of
+from cfr_ray.serving.upstream.request_body import Json, body_of, has_confidence, is_masked
+from cfr_ray.serving.upstream.scoring import Scoring
 from cfr_ray.serving.upstream.vllm_api import DOWN
 
 logger = logging.getLogger("ray.serve")
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=5, sock_read=600)
 _LONGEST_LINE = 2**20
+_FULL_QUEUE = ("currently busy", "backlog limit")
+"""vLLM answers both a full queue and a fault with 503. Only these words tell them apart."""
 
 
 class Forwarder:
@@ -91,10 +94,12 @@ class Forwarder:
         assert made is not None and isinstance(request.row, Sample)
         reply = ReplyStream(made, self._prompter, request.row.text)
         try:
-            async with await self._post(request, made) as response:
+            async with await self._post(made, made.state) as response:
                 async for line in response.content:
                     if line.startswith(b"data: {") and reply.take(_chunk(line)):
                         moved()
+            if reply.reason == "stop" and is_masked(made) and has_confidence(request, made):
+                reply.rescore(await self._score(made, reply.text))
         except (aiohttp.ClientError, TimeoutError):
             raise _unavailable(DOWN) from None
         if reply.reason not in ("stop", "length", "tool_calls"):
@@ -116,8 +121,17 @@ class Forwarder:
             read_bufsize=_LONGEST_LINE,
         )
 
-    async def _post(self, request: Request, made: Generation) -> aiohttp.ClientResponse:
-        body: Json = made.state
+    async def _score(self, made: Generation, answer: str) -> list[tuple[int, float]]:
+        """Return what `Scoring.read` does. It is empty if vLLM refuses the request."""
+        try:
+            scoring = Scoring(made, answer, self._prompter)
+            async with await self._post(made, scoring.body()) as response:
+                return scoring.read(await response.json())
+        except InputError as error:
+            logger.warning("An answer could not be scored. %s", error)
+            return []
+
+    async def _post(self, made: Generation, body: Json) -> aiohttp.ClientResponse:
         url = f"{self.adapters.url}/v1/{'completions' if made.row.raw else 'chat/completions'}"
         name = adapter_name(made.mix[0][0].checksum) if made.mix else None
 
@@ -154,9 +168,13 @@ def _refusal(status: int, content: bytes) -> Exception:
         message = str(json.loads(content)["error"]["message"])
     if status in (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY):
         return InputError(f"The upstream server refused the request: {message[:500]}")
-    if status == HTTPStatus.TOO_MANY_REQUESTS:
+    is_unavailable = status == HTTPStatus.SERVICE_UNAVAILABLE
+    is_full = is_unavailable and any(words in message for words in _FULL_QUEUE)
+    if is_full or status == HTTPStatus.TOO_MANY_REQUESTS:
         return ApiError(429, "queue_full", "The upstream server is busy. Try again shortly.")
     logger.warning("The upstream server gave status %s: %.300r", status, message)
+    if is_unavailable:
+        return _unavailable("The upstream server cannot answer now. The log has the cause.")
     return ApiError(502, "upstream_failed", "The upstream server failed. The log has the cause.")
 
 

@@ -1,6 +1,7 @@
 """vLLM's streamed chunks, gathered into a generation."""
 
 import json
+import math
 from typing import Any
 
 from cfr_ray.data.sample import ToolCall
@@ -45,11 +46,18 @@ class ReplyStream:
         self._add_logprobs(choice, has_text=bool(new))
         if not self._arguments_only:
             settled = self._prompter.calls.settled if self._parses_calls else str
-            made.text = settled(self._stripped)
+            made.text = settled(self.text)
         return bool(new or delta.get("tool_calls"))
 
+    def rescore(self, tokens: list[tuple[int, float]]) -> None:
+        """Take the log-probabilities from `Scoring`. With none, the answer has no confidence."""
+        self._ends = tokens
+        self._made.log_chance = sum(logprob for _, logprob in tokens) if tokens else math.nan
+        if not tokens:
+            self._made.warnings.append(_NOT_SCORED)
+
     def finish(self) -> None:
-        made, text = self._made, self._stripped
+        made, text = self._made, self.text
         sampling = made.sampling
         calls = [ToolCall(**call) for call in self._calls.values()]
         if self._arguments_only:
@@ -64,13 +72,14 @@ class ReplyStream:
             made.warnings.append(FIRST_CALL_ONLY)
         if not sampling.must_call and any(call.name in sampling.strict_tools for call in calls):
             made.warnings.append(_NOT_STRICT)
-        if schema := made.own_schema:
+        if (schema := made.own_schema) and self._ends:
             made.fields = field_evidence(text, self._ends, schema, self._source)
         made.text, made.calls = text, tuple(calls)
         made.finish_reason = "length" if self.reason == "length" else "stop"
 
     @property
-    def _stripped(self) -> str:
+    def text(self) -> str:
+        """The answer so far, without the space that opens a chat reply."""
         return self._text if self._made.row.raw else self._text.lstrip()
 
     def _add_logprobs(self, choice: Json, *, has_text: bool) -> None:
@@ -87,7 +96,7 @@ class ReplyStream:
         else:
             entries = [*map(_entry, given.get("content") or ())]
         made.log_chance += sum(entry.logprob for entry in entries)
-        end = len(self._stripped)
+        end = len(self.text)
         for entry in reversed(entries):  # A chunk may have several tokens.
             self._ends.append((end, entry.logprob))
             end -= len(entry.token.decode(errors="ignore"))
@@ -98,6 +107,7 @@ class ReplyStream:
 
 
 _REASONING = "The upstream server set the model's reasoning apart, and it was left out."
+_NOT_SCORED = "The upstream server could not score this answer, so it has no confidence."
 _NOT_STRICT = (
     "The upstream server holds only a required or named call to its schema, so strict had no "
     "effect. Check the call."

@@ -23,23 +23,37 @@ Json = dict[str, Any]
 def body_of(request: Request, made: Generation, prompter: Prompter) -> Json:
     """All but `model`. What differs from our own engine goes into the generation's warnings."""
     sample, sampling = request.row, made.sampling
-    assert isinstance(sample, Sample) and sampling.max_tokens and request.route
+    assert isinstance(sample, Sample) and sampling.max_tokens
     body = _sampling(sampling, prompter)
     body["max_tokens"] = min(sampling.max_tokens, prompter.limit - made.row.length)
     rivals = sampling.logprobs
-    readout = request.expert_set.readout_of(request.route.expert)
-    if rivals is None and (readout.calibration or readout.schema):
+    if rivals is None and has_confidence(request, made) and not is_masked(made):
         rivals = 0
     if sample.raw:
         return body | {"prompt": prompter.prompt_ids(sample), "logprobs": rivals}
     if rivals is not None:
         body |= {"logprobs": True, "top_logprobs": rivals}
-    if (closed := made.mix and made.mix[0][0].choices) and not sampling.is_constrained:
+    if is_masked(made) and (closed := made.mix[0][0].choices):
         # Many templates have a reply begin with a space, and vLLM allows only what is listed.
         body["structured_outputs"] = {"choice": [*closed, *(f" {each}" for each in closed)]}
     if schema := made.own_schema:
         body["structured_outputs"] = {"json": for_input(json.loads(schema), sample.text)}
     return body | _prompt(sample, made, prompter)
+
+
+def has_confidence(request: Request, made: Generation) -> bool:
+    """Whether the answer, or a field of it, gets a confidence from its tokens' probabilities."""
+    assert request.route
+    readout = request.expert_set.readout_of(request.route.expert)
+    is_calibrated = bool(readout.calibration or readout.schema)
+    return is_calibrated and not made.sampling.is_constrained
+
+
+def is_masked(made: Generation) -> bool:
+    """Whether vLLM holds the answer to its expert's own closed set or schema."""
+    if not made.mix or made.row.raw or made.sampling.is_constrained:
+        return False
+    return bool(made.mix[0][0].choices or made.own_schema)
 
 
 def forces_arguments(sampling: Sampling, prompter: Prompter) -> bool:
@@ -84,8 +98,13 @@ def _prompt(sample: Sample, made: Generation, prompter: Prompter) -> Json:
         for part in (part for part in content if part["type"] == "image"):
             part.update(type="image_url", image_url={"url": next(urls)})
     body: Json = {"messages": messages, "add_special_tokens": prompter.needs_start_token}
-    if options := prompter.family.template_options:
-        body["chat_template_kwargs"] = dict(options)
+    options = dict(prompter.family.template_options)
+    if tools:
+        # vLLM writes null for a tool's missing description or parameters. The template gets
+        # this copy in place of that one, so the prompt is the same as in training.
+        options["tools"] = tools
+    if options:
+        body["chat_template_kwargs"] = options
     sampling = made.sampling
     if sampling.tools and not prompter.calls.native:
         made.warnings.append(NO_TOOLS)
