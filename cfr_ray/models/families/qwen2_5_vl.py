@@ -10,6 +10,8 @@ from cfr_ray.models.families.family import Family, Seen, joined
 
 _USUAL_SIDE = 896
 """Its own limit of over 12 million pixels would make 16,000 tokens."""
+_LARGEST_FLOAT16 = torch.finfo(torch.float16).max - 1000
+"""The bound to which vLLM clamps the tower's output."""
 
 
 class Qwen25Vl(Family):
@@ -38,12 +40,16 @@ class Qwen25Vl(Family):
             model.set_submodule(projector, merger)
         return [
             {
-                "patches": output.pooler_output[index].reshape(-1, vision.hidden_size),
+                "patches": _finite(output.pooler_output[index]).reshape(-1, vision.hidden_size),
                 "grid": image["image_grid_thw"][:, 1:] // vision.spatial_merge_size,
                 **self.also_seen(output, index),
             }
             for index, image in enumerate(images)
         ]
+
+    def project(self, projector: nn.Module, images: Sequence[Seen]) -> Tensor:
+        """Patches that were encoded in a wider dtype may have overflowed on their way here."""
+        return super().project(projector, [{"patches": _finite(i["patches"])} for i in images])
 
     def also_seen(self, output: Any, index: int) -> Seen:
         return {}
@@ -68,6 +74,13 @@ class _ByToken(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x.reshape(-1, self._patches * x.shape[-1])
+
+
+def _finite(patches: Tensor) -> Tensor:
+    """Clamp float16 patches, since the last block of the 3B model's tower overflows."""
+    if patches.dtype != torch.float16:
+        return patches
+    return patches.clamp(-_LARGEST_FLOAT16, _LARGEST_FLOAT16)
 
 
 def _counted(start: int, tokens: int) -> Tensor:
