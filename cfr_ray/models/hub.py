@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 _COMMIT = re.compile("[0-9a-f]{40}")
 _EMBEDDER_FILES = ["*.json", "*.txt", "*.model", "model*.safetensors"]
+_WEIGHT_FILES = "model*.safetensors", "pytorch_model*.bin"
+"""transformers takes the first kind that a model has."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,18 @@ class ModelSource:
         if all(isinstance(path, str) for path in found):
             return replace(self, model=str(Path(str(found[0])).parent))
         return self
+
+    def download_weights(self) -> None:
+        """Put a hub model's weights in the local cache. `load` reports whatever goes wrong."""
+        if self.copy or is_digest(self.revision) or Path(self.model).is_dir():
+            return
+        with suppress(OSError, ValueError), huggingface_hub.utils.disable_progress_bars():
+            for files in _WEIGHT_FILES:
+                snapshot = huggingface_hub.snapshot_download(
+                    self.model, revision=self.revision, allow_patterns=files
+                )
+                if any(Path(snapshot).glob(files)):
+                    return
 
     def load(self, loader: Any, **options: Any) -> Any:
         """Call `loader.from_pretrained`, never running code from the model's repository."""

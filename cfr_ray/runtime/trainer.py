@@ -19,12 +19,13 @@ import torch
 import torch.distributed as dist
 from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.train.backend import Backend
-from ray.train.collective import broadcast_from_rank_zero
+from ray.train.collective import barrier, broadcast_from_rank_zero
 from ray.train.torch import TorchConfig, TorchTrainer, get_device
 
 from cfr_ray.config.verbosity import is_verbose
 from cfr_ray.data.location import Location
 from cfr_ray.errors import TrainingError
+from cfr_ray.models.hub import ModelSource
 from cfr_ray.runtime.cuda import require_cuda
 from cfr_ray.runtime.executor import TrainingPlan
 from cfr_ray.runtime.loaded_model import LoadedModel
@@ -132,6 +133,8 @@ def _train_in_turn(config: dict[str, Any]) -> None:
     try:
         for plan in run.plans:
             if not is_finished(plan.folder):
+                if run.workers.count > 1:
+                    _download_together(plan)
                 model = LoadedModel.reusing(model, plan.settings, device)
                 plan.run(model, partial(report, before))
                 gc.collect()  # The trained model has reference cycles.
@@ -141,6 +144,15 @@ def _train_in_turn(config: dict[str, Any]) -> None:
     except _Stopped:
         if run.workers.count > 1:
             raise  # The others wait for this worker, until Ray Train ends them for its failure.
+
+
+def _download_together(plan: TrainingPlan) -> None:
+    """Return once every worker has the backbone's weights.
+
+    They wait in Ray's barrier, which has no time limit. NCCL's calls give up after 10 minutes.
+    """
+    ModelSource.of_backbone(plan.settings.backbone).download_weights()
+    barrier()
 
 
 def _join(workers: Workers, rendezvous: Path) -> torch.device:

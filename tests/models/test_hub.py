@@ -5,6 +5,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import transformers
 from huggingface_hub import constants
@@ -13,7 +14,7 @@ from huggingface_hub.hf_api import api
 
 from cfr_ray import Agent, SettingsError
 from cfr_ray.config.settings import BackboneSettings
-from cfr_ray.models.hub import pin, pretrained
+from cfr_ray.models.hub import ModelSource, pin, pretrained
 from tests import talk, tiny
 
 COMMIT = "0123456789" * 4
@@ -144,3 +145,35 @@ def test_a_cached_embedder_works_offline_and_its_branch_may_be_named_again(
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     Agent(home=agent.home).ask("I forgot my PIN", expert="bank")
     assert asked == []
+
+
+@pytest.mark.parametrize(
+    ("offered", "fetched"),
+    [
+        (["model-1.safetensors", "consolidated.safetensors", "pytorch_model.bin"], 1),
+        (["pytorch_model-1.bin", "pytorch_model-2.bin", "training_args.bin"], 2),
+    ],
+)
+def test_only_the_weights_that_transformers_reads_are_downloaded_ahead(
+    offered, fetched, monkeypatch, tmp_path
+):
+    def download(model, revision, allow_patterns):
+        assert (model, revision) == ("acme/model", COMMIT)
+        for name in huggingface_hub.utils.filter_repo_objects(
+            offered, allow_patterns=allow_patterns
+        ):
+            (snapshot / name).touch()
+        return str(snapshot)
+
+    (snapshot := tmp_path / "snapshot").mkdir()
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    backbone = BackboneSettings(model="acme/model", revision=COMMIT)
+    ModelSource.of_backbone(backbone).download_weights()
+    assert sorted(file.name for file in snapshot.iterdir()) == offered[:fetched]
+
+
+def test_a_download_ahead_that_the_hub_refuses_leaves_the_error_to_loading():
+    backbone = BackboneSettings(model="acme/gated", revision=COMMIT)
+    ModelSource.of_backbone(backbone).download_weights()
+    with pytest.raises(SettingsError, match="cannot load acme/gated"):
+        pretrained(transformers.AutoModel, backbone)
