@@ -1,8 +1,8 @@
 """Small frozen models that give a row its views, so that routing needs no backbone."""
 
 from collections.abc import Sequence
-from functools import cached_property
-from itertools import chain
+from functools import cached_property, partial
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from cfr_ray.data.sample import Sample
 from cfr_ray.errors import SettingsError
 from cfr_ray.models.hub import ModelSource
 from cfr_ray.models.packed_layers import pack_linear_layers
+from cfr_ray.models.read_ahead import read_ahead
 from cfr_ray.models.vit import any_size_options, pixels_of
 from cfr_ray.routing.conversation import read_conversation
 from cfr_ray.routing.questions import GENERAL_REQUESTS, SAME_REQUEST
@@ -25,6 +26,7 @@ Views = dict[str, np.ndarray]
 _WINDOW = 256
 _DEPTHS = (1, 0.25, 0.5, 0.75)
 _TOKENS_A_PASS, _IMAGES_A_PASS = 2048, 8
+_WIDER_ON_A_GPU = 4
 _MOST_PADDING = 48
 """The padding tokens that cost about as much as one more pass."""
 _INPUT_FILES = {
@@ -38,6 +40,7 @@ class Embedders:
 
     def __init__(self, settings: RouterSettings, device: torch.device) -> None:
         self.settings, self._device = settings, device
+        self._widening = 1 if device.type == "cpu" else _WIDER_ON_A_GPU
 
     def load(self) -> None:
         """Now, and not on first use."""
@@ -89,18 +92,18 @@ class Embedders:
         cut = tokenizer(texts, truncation=True, max_length=window, return_overflowing_tokens=True)
         ids, owners = cut["input_ids"], torch.tensor(cut["overflow_to_sample_mapping"])
         order = sorted(range(len(ids)), key=lambda at: -len(ids[at]))
-        sums = torch.zeros(len(texts), model.config.hidden_size)
+        sums, passes = torch.zeros(len(texts), model.config.hidden_size), []
         while order:
             longest = max(1, len(ids[order[0]]))
-            lengths = [len(ids[at]) for at in order[: _TOKENS_A_PASS // longest]]
+            lengths = [len(ids[at]) for at in order[: self._widening * _TOKENS_A_PASS // longest]]
             # On a GPU, a pass costs more than any padding.
             size = _batch_size(lengths) if self._device.type == "cpu" else len(lengths)
             batch, order = order[:size], order[size:]
             inputs = tokenizer.pad({"input_ids": [ids[at] for at in batch]}, return_tensors="pt")
             states = model(**inputs.to(self._device)).last_hidden_state
-            sums.index_add_(
-                0, owners[batch], (states * inputs["attention_mask"][..., None]).sum(1).cpu()
-            )
+            passes.append((batch, (states * inputs["attention_mask"][..., None]).sum(1)))
+        for batch, own in passes:  # On the host, where the order of additions is fixed.
+            sums.index_add_(0, owners[batch], own.cpu())
         return dict(zip(texts, normalize(sums, dim=1).numpy(), strict=True))
 
     def _embed_images(self, pictures: dict[bytes, Picture]) -> dict[bytes, torch.Tensor]:
@@ -108,13 +111,15 @@ class Embedders:
 
         Early blocks keep the textures and strokes that the last ones have learned to ignore.
         """
-        found, digests = dict[bytes, torch.Tensor](), list(pictures)
-        size = self.settings.image_embedder_size
-        for at in range(0, len(digests), _IMAGES_A_PASS):
-            batch = digests[at : at + _IMAGES_A_PASS]
-            processor, model, options = self._image
-            images = [pictures[each].load() for each in batch]
-            pixels = pixels_of(images, size, processor).to(self._device, torch.float32)
+        if not pictures:
+            return {}
+        processor, model, options = self._image
+        side, size = self.settings.image_embedder_size, self._widening * _IMAGES_A_PASS
+        images = ([picture.load()] for picture in pictures.values())
+        prepare = partial(pixels_of, size=side, processor=processor)
+        prepared, passes = read_ahead(prepare, images, size, self._device), []
+        while batch := [*islice(prepared, size)]:
+            pixels = torch.cat(batch).to(self._device, torch.float32)
             output = model(pixels, output_hidden_states=True, **options)
             blocks = output.hidden_states
             if blocks[-1].ndim != 3:
@@ -122,8 +127,8 @@ class Embedders:
             norm = getattr(model, "layernorm", lambda states: layer_norm(states, states.shape[-1:]))
             taps = [norm(blocks[round(depth * (len(blocks) - 1))]) for depth in _DEPTHS]
             parts = torch.stack([taps[0][:, 0], *(tap[:, 1:].mean(1) for tap in taps)], 1)
-            found |= dict(zip(batch, normalize(parts, dim=2).cpu(), strict=True))
-        return found
+            passes.append(normalize(parts, dim=2))
+        return dict(zip(pictures, torch.cat(passes).cpu(), strict=True))
 
     @cached_property
     def _text(self) -> tuple[Any, Any]:

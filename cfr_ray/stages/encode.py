@@ -4,6 +4,7 @@ import math
 import os
 import shutil
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from cfr_ray.data.sample import Sample
 from cfr_ray.data.shards import Shard
 from cfr_ray.errors import CfrError
 from cfr_ray.runtime import cache
-from cfr_ray.runtime.executor import Context
+from cfr_ray.runtime.executor import Context, Size
 from cfr_ray.runtime.loaded_model import LoadedModel
 from cfr_ray.stages.describe import BackboneFacts, describe_backbone
 from cfr_ray.stages.encoded_rows import ENTRY, EncodedRows, write_shard
@@ -56,6 +57,10 @@ def encode(
     `verify` first checks that the method computes what the model itself does. `trains` says that
     weights will train on these rows. Pass the `facts` if you have them, which saves an encoder.
     """
+    if not any(split.backbone or split.encoder for split in splits):
+        every = [split.rows for split in splits]
+        total = Size(sum(map(len, every)), sum(rows.distinct_images for rows in every))
+        settings = context.executor.without_backbone(settings, total)
     images = sum(split.rows.distinct_images for split in splits if split.backbone)
     if images and not facts:
         facts = describe_backbone(context.executor, settings, images=True)
@@ -97,19 +102,30 @@ class _EncodeShard:
 
     def __call__(self, model: LoadedModel, samples: list[Sample]) -> np.ndarray:
         samples = [*map(self.rewrite, samples)] if self.rewrite else samples
-        rows = [Encoded({}) for _ in samples]
+        rows, add_views = [Encoded({}) for _ in samples], None
         if self.encoder:
             rows = self.encoder(model, samples)
         elif self.backbone:
+            runner = model.engine.runner
             if self.verify:
-                model.engine.runner.verify()
-            rows = model.engine.runner.encode(samples, answers=self.training)
-        for sample, row, views in zip(samples, rows, model.embedders.views(samples), strict=True):
+                runner.verify()
+            if add_views := getattr(runner, "add_views", None):
+                rows = runner.encode(samples, views=False, answers=self.training)
+            else:
+                rows = runner.encode(samples, answers=self.training)
+        # The rows' tensors are written while the device computes their views.
+        with ThreadPoolExecutor(1) as writer:
+            instead = None if self.fits else samples
+            entries = writer.submit(write_shard, self.folder, self.shard, rows, instead)
+            if add_views:
+                add_views(rows)
+            embedded = model.embedders.views(samples)
+        for sample, row, views in zip(samples, rows, embedded, strict=True):
             row.features |= views
             if not all(np.isfinite(vector).all() for vector in row.features.values()):
                 raise CfrError(f"{sample.place}: its features are not finite.")
         cache.save(self.folder / f"{self.shard}.features", [row.features for row in rows])
-        return write_shard(self.folder, self.shard, rows, None if self.fits else samples)
+        return entries.result()
 
 
 def _room_for_images(context: Context, settings: Settings, needed: int) -> float:

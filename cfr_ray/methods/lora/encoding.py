@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,6 +19,7 @@ from cfr_ray.inference.kv_cache import Past, past_of
 from cfr_ray.models.backbone import Backbone, Pixels
 from cfr_ray.models.families.family import Seen
 from cfr_ray.models.language_model import LanguageModel, image_tensors, images_of
+from cfr_ray.models.read_ahead import read_ahead
 
 if TYPE_CHECKING:
     from cfr_ray.data.sample import Sample
@@ -38,11 +40,12 @@ def encode_rows(
 ) -> list[Encoded]:
     """Tokenise samples, and run the vision tower, or `see`, once for each distinct image."""
     pictures = {picture.digest: picture for sample in samples for picture in sample.images}
-    distinct = list(pictures)
+    images = (picture.load() for picture in pictures.values())
+    prepared = read_ahead(prompter.pixels, images, batch_size, backbone.device)
+    by_digest = zip(pictures, prepared, strict=True)
     ids: dict[bytes, list[int]] = {}
     seen: dict[bytes, Seen] = {}
-    for start in range(0, len(distinct), batch_size):
-        batch = {d: prompter.pixels(pictures[d].load()) for d in distinct[start:][:batch_size]}
+    while batch := dict(islice(by_digest, batch_size)):
         ids.update((digest, pixels.ids) for digest, pixels in batch.items())
         seen.update(see(batch) if see else zip(batch, backbone.see([*batch.values()]), strict=True))
     rows = [_row(sample, prompter, ids, answers=answers) for sample in samples]
@@ -90,6 +93,7 @@ def add_features(
     """Pool each prompt into its views. Every adapter must be off."""
     began = time.perf_counter()
     by_length = sorted(rows, key=lambda row: row.length)
+    views = []
     for start in range(0, len(rows), batch_size):
         batch = by_length[start : start + batch_size]
         prompts = [prompt_of(row).tensors for row in batch]
@@ -98,9 +102,11 @@ def add_features(
         for index, (row, prompt) in enumerate(zip(batch, prompts, strict=True)):
             states = torch.stack([layer[index, : len(prompt["ids"])] for layer in layers])
             patches = [image["patches"] for image in images_of(prompt)]
-            row.features |= pooled(states, prompt["words"], patches)
+            views.append(_views(states, prompt["words"], patches))
             if keep_past:
                 keep_past(row, past_of(cache, index, slice(row.length)))
+    for row, own in zip(by_length, views, strict=True):  # Only now does the host wait for them.
+        row.features |= _on_host(own)
     for row in rows:
         row.pooling_seconds = time.perf_counter() - began
 
@@ -111,7 +117,12 @@ def pooled(states: Tensor, words: Tensor, patches: Sequence[Tensor]) -> dict[str
     `prompt` is the paper's: the mean of the last hidden states. `text` is the mean direction of
     the user's words over several depths, and `image` that of the vision tower's output.
     """
-    directions = normalize(states[:, words.to(states.device)].float(), dim=2)
+    return _on_host(_views(states, words, patches))
+
+
+def _views(states: Tensor, words: Tensor, patches: Sequence[Tensor]) -> dict[str, Tensor]:
+    places = words.nonzero()[:, 0].to(states.device, non_blocking=True)
+    directions = normalize(states[:, places].float(), dim=2)
     views = {
         "prompt": states[-1].float().mean(0),
         "text": normalize(directions.mean((0, 1)), dim=0),
@@ -119,4 +130,8 @@ def pooled(states: Tensor, words: Tensor, patches: Sequence[Tensor]) -> dict[str
     if patches:
         together = torch.cat([each.flatten(0, -2) for each in patches]).float()
         views["image"] = normalize(together.mean(0), dim=0)
+    return views
+
+
+def _on_host(views: Mapping[str, Tensor]) -> dict[str, np.ndarray]:
     return {view: vector.cpu().numpy() for view, vector in views.items()}
