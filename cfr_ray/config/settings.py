@@ -163,7 +163,7 @@ class TrainSettings(Section):
     batch_size: PositiveInt = 4
     """Rows per optimiser step, over all workers."""
     micro_batch_size: PositiveInt | None = None
-    """Most rows in one worker's forward pass. Null is all, halved whenever memory runs out."""
+    """Most rows in one worker's forward pass. Null is what fits, halved if memory runs out."""
     optimizer: Literal["adamw", "sgd"] = "adamw"
     """The optimiser."""
     learning_rate: PositiveFloat = 5e-4
@@ -188,8 +188,10 @@ class TrainSettings(Section):
     """DeepSpeed's ZeRO stage."""
     dtype: DType = "auto"
     """Precision for training. Auto is bfloat16 if the hardware has it, else float16 on a GPU."""
-    gradient_checkpointing: bool = False
-    """Recompute activations in the backward pass, to save memory."""
+    gradient_checkpointing: bool | None = None
+    """Recompute activations in the backward pass, to save memory. Null is where they do not fit."""
+    compile: bool | None = None
+    """Compile the language model's layers where that can work. Null is for long runs on a GPU."""
     checkpoint_minutes: float = Field(default=5, ge=0)
     """Time between the checkpoints that an interrupted run resumes from."""
 
@@ -272,7 +274,7 @@ class GenerateSettings(Section):
     max_tokens: PositiveInt | None = None
     """The longest answer. Null is twice an expert's longest training answer, and at least 128."""
     batch_size: PositiveInt = 16
-    """Most answers that one process generates at once."""
+    """Most answers that one process generates at once, if its key-value cache has room for them."""
     max_experts: int = Field(default=16, ge=2)
     """Most experts that one process keeps in memory."""
     cache_tokens: PositiveInt | None = None
@@ -395,6 +397,7 @@ _NO_EFFECT_ON_THE_RESULT = {
     "zero_stage",
     "micro_batch_size",
     "gradient_checkpointing",
+    "compile",
     "checkpoint_minutes",
     "corrections",
 }

@@ -67,6 +67,7 @@ class ModelLoader:
             linear_outputs=sum(layer.out_features for layer in layers),
             blocks=getattr(text, "num_hidden_layers", 1),
             width=model.get_input_embeddings().weight.shape[1],
+            vocabulary=model.get_input_embeddings().weight.shape[0],
             on_gpu=device.type == "cuda",
             capacity=total_bytes(device),
             auto_for_answering=self.safe_dtype(inference_dtype("auto", device), "auto").itemsize,

@@ -1,6 +1,7 @@
 """The least memory that some settings need, and which would need less. It imports no torch.
 
-Every figure is a lower bound, so that nothing is refused which could have run.
+What refuses a run is a lower bound, so that nothing is refused which could have run.
+`PassMemory` sizes a training's passes, so it is a likely figure instead.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -17,6 +18,8 @@ _QUANTISED_BYTES = {"8bit": 1.0, "4bit": 0.516}
 _ADVISED_SHARE = 0.8
 """Where it can, advice leaves the rest of the memory for what a lower bound does not count."""
 _MOST_ADVICE = 3
+_USABLE_SHARE = 0.85
+"""The rest is for the device's own state, for temporary tensors, and for gaps between tensors."""
 Changes = Mapping[str, Any]
 
 
@@ -29,6 +32,22 @@ class TrainingLoad:
     shortest: int = 1
     """In tokens."""
     longest: int = 1
+
+
+@dataclass(frozen=True)
+class PassMemory:
+    """The bytes that one forward and backward pass may use, and those that it is likely to."""
+
+    room: float
+    per_token: float
+    per_checkpointed_token: float
+    per_target: float
+    """For the logits of a token that is learned."""
+
+    def times(self, tokens: float, targets: float, *, checkpointing: bool = False) -> int:
+        """How many times so many tokens fit."""
+        each = self.per_checkpointed_token if checkpointing else self.per_token
+        return max(0, int(self.room / (tokens * each + targets * self.per_target)))
 
 
 @dataclass(frozen=True)
@@ -45,6 +64,7 @@ class Footprint:
     linear_outputs: int
     blocks: int
     width: int
+    vocabulary: int
     on_gpu: bool
     capacity: int
     """All of the device's bytes, whether or not they are free now."""
@@ -58,27 +78,34 @@ class Footprint:
 
     def to_train(self, settings: Settings, load: TrainingLoad) -> float:
         """In bytes, on each worker."""
-        train, expert = settings.train, settings.expert
-        size = _bytes(train.dtype, self.auto_for_training)
-        stage = train.zero_stage if train.deepspeed is not False else 0
-        frozen = self._frozen(settings, size)
-        if stage == 3:
-            frozen -= self.language_weights * size * (1 - 1 / train.workers)
-
-        trained = expert.rank * (self.linear_inputs + self.linear_outputs)
-        if load.has_images and expert.projector is True and expert.scope == "all":
-            trained += self.projector_weights
-        # Each has a float32 value and a gradient, and AdamW adds two float32 moments.
-        state = (4 + size + 8 * (train.optimizer == "adamw")) / (train.workers if stage else 1)
-
+        train = settings.train
         # An unset micro-batch can fall to one row. A set one is at least half used.
         share = min(train.batch_size, load.rows) // train.workers
         rows = max(1, min(share, ((train.micro_batch_size or 1) + 1) // 2))
         tokens = max(rows * load.shortest, 0 if train.max_steps else load.longest)
         kept = float(self.linear_outputs)
-        if train.gradient_checkpointing:
+        if train.gradient_checkpointing is not False:
             kept = self.blocks * self.width + kept / self.blocks
-        return frozen + trained * state + tokens * kept * size
+        size = _bytes(train.dtype, self.auto_for_training)
+        return self._between_passes(settings, load.has_images) + tokens * kept * size
+
+    def for_passes(self, settings: Settings, has_images: bool) -> PassMemory:
+        """What a training worker has left for its activations, and what they take."""
+        size = _bytes(settings.train.dtype, self.auto_for_training)
+        share = (self.on_gpu and settings.cluster.gpus_per_worker) or 1
+        # The backward pass needs the input of each LoRA, the outputs that attention and the
+        # activation read, and about four float32 states a block for its norms.
+        kept = size * (self.linear_inputs + 1.25 * self.linear_outputs)
+        kept += 4 * 4 * self.blocks * self.width
+        if settings.expert.dropout:
+            kept += self.linear_inputs * (1 if self.on_gpu else size)  # Its masks.
+        return PassMemory(
+            room=_USABLE_SHARE * share * self.capacity - self._between_passes(settings, has_images),
+            per_token=kept,
+            # Each block's input, and one block's activations with their gradients.
+            per_checkpointed_token=size * self.blocks * self.width + 2 * kept / self.blocks,
+            per_target=3 * 4 * self.vocabulary,  # Logits, their logarithms and their gradient.
+        )
 
     def require_room(self, settings: Settings, training: TrainingLoad | None = None) -> None:
         """Refuse what cannot fit. Training also answers, to encode and score its rows."""
@@ -105,6 +132,22 @@ class Footprint:
         if not advice or any(key.startswith("backbone.") for each in advice for key in each):
             lines.append("An agent keeps its backbone.* settings, so those need a new agent.")
         raise SettingsError("\n".join(lines))
+
+    def _between_passes(self, settings: Settings, has_images: bool) -> float:
+        """The bytes of a worker's weights, gradients and optimiser."""
+        train, expert = settings.train, settings.expert
+        size = _bytes(train.dtype, self.auto_for_training)
+        stage = train.zero_stage if train.deepspeed is not False else 0
+        frozen = self._frozen(settings, size)
+        if stage == 3:
+            frozen -= self.language_weights * size * (1 - 1 / train.workers)
+
+        trained = expert.rank * (self.linear_inputs + self.linear_outputs)
+        if has_images and expert.projector is True and expert.scope == "all":
+            trained += self.projector_weights
+        # Each has a float32 value and a gradient, and AdamW adds two float32 moments.
+        state = (4 + size + 8 * (train.optimizer == "adamw")) / (train.workers if stage else 1)
+        return frozen + trained * state
 
     def _frozen(self, settings: Settings, size: int) -> float:
         each = _QUANTISED_BYTES.get(settings.backbone.quantize or "", size)

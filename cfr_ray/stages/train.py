@@ -6,7 +6,7 @@ from cfr_ray.data.location import Location
 from cfr_ray.errors import DivergedError
 from cfr_ray.runtime import cache
 from cfr_ray.runtime.executor import Context, TrainingPlan
-from cfr_ray.training.micro_batch import STARTS_AGAIN, halved_to
+from cfr_ray.training.fallbacks import STARTS_AGAIN, notes
 from cfr_ray.training.result import TrainingResult, is_finished, load_result
 
 
@@ -31,11 +31,8 @@ def train_experts(
             if error := errors.get(plans[0].folder):
                 raise error
         for plan in left:
-            if size := halved_to(plan.folder):
-                context.progress.note(
-                    f"{plan.data.domain or title}: memory ran out, so training went on with {size} "
-                    f"row(s) in a pass. To start there, set train.micro_batch_size={size}."
-                )
+            for note in notes(plan.folder):
+                context.progress.note(f"{plan.data.domain or title}: {note}")
     return (_result(plan, errors.get(plan.folder)) for plan in plans)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import logging
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch._dynamo.exc import TorchDynamoException
 
 from cfr_ray.config.plugins import with_defaults
 from cfr_ray.data.encoded import Encoded, RowReader
@@ -23,7 +25,7 @@ from cfr_ray.data.sample import Sample
 from cfr_ray.data.weights import Files
 from cfr_ray.errors import TrainingError
 from cfr_ray.models.hardware import is_out_of_memory, training_dtype
-from cfr_ray.training import micro_batch
+from cfr_ray.training import fallbacks, micro_batch
 from cfr_ray.training.checkpoints import load_checkpoint, save_checkpoint
 from cfr_ray.training.optimizers import Stepper, new_stepper
 from cfr_ray.training.result import TrainingResult
@@ -59,14 +61,18 @@ class TrainingLoop:
             torch.cuda.empty_cache()
 
     def _attempt(self, build: Callable[[torch.dtype], TrainableModel]) -> bool:
-        """False if memory ran out, and the micro-batch is now smaller."""
-        settings = micro_batch.as_halved(self.settings, self.folder)
+        """False if memory ran out or compiling failed, and the next attempt has a fallback."""
+        settings = self.settings.model_copy(update=fallbacks.taken(self.folder))
         if settings.workers > 1:
-            dist.barrier()  # All have read the micro-batch before any can halve it.
+            dist.barrier()  # All have read the fallbacks before any can add one.
         schedule = Schedule(len(self.rows) - self.anchors, settings, self.anchors)
         dtype = training_dtype(settings.dtype, self.device)
         torch.manual_seed(settings.seed)
         model = with_defaults(build(dtype), TrainableModel)
+        if memory := model.pass_memory():
+            schedule = micro_batch.fitted(schedule, memory, self.rows.index, self.device)
+        rows = schedule.steps * schedule.passes * schedule.rows_per_pass
+        model.before_training(schedule.settings, int(rows * self.rows.index["length"].mean()))
         with closing(new_stepper(model, settings, schedule.passes, dtype)) as stepper:
             # Read before a checkpoint replaces them with the rates of its last step.
             peaks = [group["lr"] for group in stepper.optimizer.param_groups]
@@ -79,9 +85,7 @@ class TrainingLoop:
             try:
                 self._take_steps(model, schedule, stepper, peaks, losses, validation)
             except Exception as error:
-                if not is_out_of_memory(error):
-                    raise
-                self._halve_or_fail(schedule)
+                self._fall_back_or_raise(error, schedule)
                 return False
             seconds = (time.monotonic() - began) * len(losses) / (len(losses) - resumed_at)
             with stepper.whole_weights():
@@ -91,16 +95,19 @@ class TrainingLoop:
                     TrainingResult(weights, losses, seconds, curve).save(self.folder)
         return True
 
-    def _halve_or_fail(self, schedule: Schedule) -> None:
-        if self.settings.micro_batch_size:
-            raise TrainingError(
-                f"Training ran out of memory with {schedule.rows_per_pass} row(s) in a pass. "
-                "Lower train.micro_batch_size, or set train.gradient_checkpointing=true."
-            )
-        micro_batch.halve(schedule, self.folder)
+    def _fall_back_or_raise(self, error: Exception, schedule: Schedule) -> None:
+        if is_out_of_memory(error):
+            cause = "ran out of memory"
+            fallbacks.save_memory(self.settings, schedule, self.folder)
+        elif isinstance(error, TorchDynamoException) and schedule.settings.compile is not False:
+            cause = "could not compile the layers"
+            logging.getLogger("cfr_ray").warning("A worker %s: %s", cause, error)
+            fallbacks.stop_compiling(self.folder)
+        else:
+            raise error
         if self.settings.workers > 1:
             # The others wait for this one in some collective call, which only their end undoes.
-            raise TrainingError(f"A worker ran out of memory, {micro_batch.STARTS_AGAIN}.")
+            raise TrainingError(f"A worker {cause}, {fallbacks.STARTS_AGAIN}.")
 
     def _take_steps(
         self,

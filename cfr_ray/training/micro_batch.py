@@ -1,38 +1,48 @@
-"""A micro-batch that was halved for lack of memory. Its training's folder remembers it."""
+"""Choosing how many rows share a pass, from an estimate of the memory."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-from cfr_ray.data.location import Location
-from cfr_ray.errors import TrainingError
+import numpy as np
+import torch
+import torch.distributed as dist
+
 from cfr_ray.training.schedule import Schedule
+from cfr_ray.training.sharding import is_sharded
 
 if TYPE_CHECKING:
-    from cfr_ray.config.settings import TrainSettings
+    from cfr_ray.models.memory import PassMemory
 
-STARTS_AGAIN = "so all workers start again with a smaller micro-batch"
-"""In the error that ends a group of workers. Ray passes on only its text."""
-_PREFIX = "micro-batch-"
-"""The size is in an empty file's name, since several workers may write at once."""
+_LONG_ROW = 0.9
+"""The quantile of the rows' sizes that the micro-batch is chosen for."""
 
 
-def halved_to(folder: Location) -> int | None:
-    names = [file.name for file in folder.entries()[0]] if folder.is_folder() else []
-    sizes = (int(name.removeprefix(_PREFIX)) for name in names if name.startswith(_PREFIX))
-    return min(sizes, default=None)
+def fitted(
+    schedule: Schedule, memory: PassMemory, index: np.ndarray, device: torch.device
+) -> Schedule:
+    """Return the schedule with passes that fit. Every worker calls this, and all get the same.
 
-
-def as_halved(settings: TrainSettings, folder: Location) -> TrainSettings:
-    size = halved_to(folder)
-    return settings.model_copy(update={"micro_batch_size": size}) if size else settings
-
-
-def halve(schedule: Schedule, folder: Location) -> None:
-    if schedule.rows_per_pass == 1:
-        raise TrainingError(
-            "Training ran out of memory with one row in a pass. Set "
-            "train.gradient_checkpointing=true, or lower expert.rank. A new agent can also set "
-            "backbone.quantize, or a lower backbone.max_tokens or backbone.image_size."
-        )
-    (folder / f"{_PREFIX}{(schedule.rows_per_pass + 1) // 2}").write(b"")
+    More and smaller passes cost less than computing each layer twice. So the micro-batch is what
+    fits without checkpointing, which is left to the few passes of still longer rows.
+    """
+    settings, lengths, targets = schedule.settings, index["length"], index["targets"]
+    if settings.workers > 1:
+        room = torch.tensor(int(memory.room), device=device)
+        dist.all_reduce(room, dist.ReduceOp.MIN)
+        memory = replace(memory, room=int(room))
+    changes: dict[str, Any] = {}
+    if not settings.micro_batch_size:
+        long_row = np.quantile(lengths, _LONG_ROW), np.quantile(targets, _LONG_ROW)
+        rows = memory.times(*long_row, checkpointing=bool(settings.gradient_checkpointing))
+        if not rows and settings.gradient_checkpointing is None:
+            rows = memory.times(*long_row, checkpointing=True)
+        if rows < schedule.rows_per_pass:
+            changes["micro_batch_size"] = max(1, rows)
+    if settings.gradient_checkpointing is None and is_sharded(settings):
+        # Workers that share their weights hang unless all of them recompute the same layers.
+        rows = changes.get("micro_batch_size", schedule.rows_per_pass)
+        largest = np.sort(lengths)[-rows:].sum(), np.sort(targets)[-rows:].sum()
+        changes["gradient_checkpointing"] = not memory.times(*largest)
+    return replace(schedule, settings=settings.model_copy(update=changes))

@@ -11,7 +11,9 @@ from cfr_ray.data.weights import Files
 if TYPE_CHECKING:
     import torch
 
+    from cfr_ray.config.settings import TrainSettings
     from cfr_ray.data.sample import Sample
+    from cfr_ray.models.memory import PassMemory
 
     Rows = Sequence[Mapping[str, torch.Tensor]]
 
@@ -34,6 +36,13 @@ class TrainableModel:
     def export(self) -> dict[str, Files]:
         """Return the `expert`, and `shared` weights if the method changes any."""
         raise NotImplementedError
+
+    def pass_memory(self) -> PassMemory | None:
+        """Return an estimate of a pass's memory, from which the loop chooses the micro-batch."""
+        return None
+
+    def before_training(self, settings: TrainSettings, tokens: int) -> None:
+        """Take the settings as fitted to the machine, and this worker's tokens in the whole run."""
 
     def compare_with(self, rows: Rows) -> None:
         """Take the step's other rows before each pass, for a loss that compares rows."""

@@ -15,12 +15,28 @@ from cfr_ray.models.loading import ModelLoader
 from cfr_ray.models.memory import TrainingLoad
 from tests import tiny
 
-CPU = torch.device("cpu")
+CPU, FLOAT32 = torch.device("cpu"), torch.float32
+CHECKPOINTING = "train.gradient_checkpointing"
+
+
+def saved_bytes(trainable, tokens):
+    """What a row of so many tokens keeps for the backward pass, beside the weights."""
+    own = {weight.untyped_storage().data_ptr() for weight in trainable.parameters()}
+    saved, places = {}, torch.arange(tokens)
+
+    def count(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        trainable([{"ids": 4 + places % 100, "learned": places > tokens - 3}])
+    return sum(size for at, size in saved.items() if at not in own)
 
 
 def test_llava_7b_is_refused_on_a_small_device_with_settings_that_fit(monkeypatch):
     monkeypatch.setattr(loading, "total_bytes", lambda device: 12 * 10**9)
-    settings = Settings(backbone={"dtype": "bfloat16"}, train={"dtype": "bfloat16"})
+    train = {"dtype": "bfloat16", "gradient_checkpointing": False}
+    settings = Settings(backbone={"dtype": "bfloat16"}, train=train)
     kind, config = transformers.AutoModelForImageTextToText, transformers.LlavaConfig()
     footprint = ModelLoader(kind, config, settings.backbone).footprint(CPU)
     load = TrainingLoad(True, rows=100, shortest=600, longest=2000)
@@ -40,7 +56,7 @@ def test_llava_7b_is_refused_on_a_small_device_with_settings_that_fit(monkeypatc
 def test_the_estimate_is_below_and_near_what_training_holds(llava, bits):
     settings = Settings(
         backbone={"model": str(llava), "quantize": bits},
-        train={"dtype": "float32"},
+        train={"dtype": "float32", "gradient_checkpointing": False},
         expert={"rank": 4},
     )
     method = load_method(settings)
@@ -49,18 +65,29 @@ def test_the_estimate_is_below_and_near_what_training_holds(llava, bits):
     assert footprint.to_answer(settings) == pytest.approx(weights, rel=0.005)
 
     trainable = method.trainable(settings, TrainingData(None, True), CPU, torch.float32)
-    own = {weight.untyped_storage().data_ptr() for weight in trainable.parameters()}
-    saved = {}
-
-    def count(tensor):
-        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-        return tensor
-
-    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        trainable([{"ids": torch.arange(4, 104), "learned": torch.arange(100) > 97}])
     trained = sum(weight.nbytes for weight in trainable.parameters() if weight.requires_grad)
-    held = weights + 4 * trained + sum(size for at, size in saved.items() if at not in own)
+    held = weights + 4 * trained + saved_bytes(trainable, 100)
     assert held / 3 < footprint.to_train(settings, TrainingLoad(True, 1, 100, 100)) < held
+
+
+@pytest.mark.parametrize("dropout", [0, 0.1])
+def test_the_likely_bytes_of_a_token_are_near_what_the_backward_pass_keeps(llava, dropout):
+    settings = Settings(
+        backbone={"model": str(llava)},
+        train={"dtype": "float32"},
+        expert={"rank": 1, "dropout": dropout},
+    )
+    trainable = load_method(settings).trainable(settings, TrainingData(None, False), CPU, FLOAT32)
+    trainable.end_to_end = True
+
+    def kept(tokens, checkpointing):
+        trainable.before_training(with_values(settings, {CHECKPOINTING: checkpointing}).train, 0)
+        return saved_bytes(trainable, tokens)
+
+    memory = trainable.pass_memory()
+    per_token = (kept(200, False) - kept(100, False)) / 100
+    assert 0.9 * per_token < memory.per_token < 1.6 * per_token
+    assert (kept(200, True) - kept(100, True)) / 100 < per_token / 4
 
 
 def test_learn_and_ask_refuse_before_they_read_any_weights(

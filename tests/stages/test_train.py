@@ -20,13 +20,14 @@ from cfr_ray.data.finding import find_files
 from cfr_ray.data.location import Location
 from cfr_ray.methods.base import TrainingData, load_method
 from cfr_ray.methods.lora.trainable import TrainableLora
+from cfr_ray.models.memory import Footprint, PassMemory
 from cfr_ray.runtime.executor import Context, TrainingPlan
 from cfr_ray.runtime.in_process import InProcess
 from cfr_ray.runtime.progress import Progress
 from cfr_ray.stages.encoded_rows import EncodedRows, write_shard
 from cfr_ray.stages.train import train_experts
-from cfr_ray.training import optimizers
-from cfr_ray.training.micro_batch import STARTS_AGAIN
+from cfr_ray.training import fallbacks, optimizers
+from cfr_ray.training.fallbacks import STARTS_AGAIN
 from cfr_ray.training.schedule import Schedule
 from cfr_ray.training.validation import Validation
 from tests import tiny
@@ -182,9 +183,9 @@ def test_a_quantised_backbone_trains_as_pefts_qlora(train, llava, samples, bits,
 def test_under_zero_3_only_the_tower_and_projector_are_loaded_whole(train, llava, monkeypatch):
     start, whole = TrainableLora.__init__, set()
 
-    def look(self, settings, data, prompter, backbone):
+    def look(self, settings, data, prompter, backbone, memory):
         whole.update(n.split(".")[1] for n, p in backbone.model.named_parameters() if p.numel())
-        start(self, settings, data, prompter, backbone)
+        start(self, settings, data, prompter, backbone, memory)
 
     monkeypatch.setattr(TrainableLora, "__init__", look)
     train(settings_of(llava, zero_stage=3, dtype="bfloat16", max_steps=2), cached=5)
@@ -247,7 +248,7 @@ def test_running_out_of_memory_halves_the_micro_batch_with_the_same_result(
 
 
 @pytest.mark.parametrize(
-    ("size", "said"), [(3, "Lower train.micro_batch_size"), (None, "with one row in a pass")]
+    ("size", "said"), [(3, "lower train.micro_batch_size"), (None, r"1 row\(s\).*less, lower exp")]
 )
 def test_a_micro_batch_that_is_set_or_is_one_row_is_not_halved(
     train, llava, monkeypatch, size, said
@@ -255,7 +256,73 @@ def test_a_micro_batch_that_is_set_or_is_one_row_is_not_halved(
     passes = run_out_of_memory(monkeypatch, beyond_rows=0)
     with pytest.raises(TrainingError, match=said):
         train(settings_of(llava, deepspeed=False, micro_batch_size=size))
-    assert passes == ([3] if size else [5, 3, 2, 1])
+    assert passes == ([3, 3] if size else [5, 3, 2, 1, 1])  # The last try checkpoints.
+
+
+def watch_passes(monkeypatch):
+    """Return a list that gets each pass's tokens, and whether it was checkpointed."""
+    forward, passes = TrainableLora.forward, []
+
+    def watched(self, rows):
+        loss = forward(self, rows)
+        tokens = len(rows) * max(len(row["ids"]) for row in rows)
+        passes.append((tokens, self._layers.checkpointing))
+        return loss
+
+    monkeypatch.setattr(TrainableLora, "forward", watched)
+    return passes
+
+
+def test_the_estimate_splits_a_batch_and_checkpoints_only_what_cannot_be_split(
+    train, llava, samples, monkeypatch
+):
+    passes = watch_passes(monkeypatch)
+    train(settings_of(llava, deepspeed=False, epochs=1), name="roomy")
+    assert [checkpointed for _, checkpointed in passes] == [False] * 3
+    room = max(passes)[0] // 2
+    monkeypatch.setattr(Footprint, "for_passes", lambda *_: PassMemory(room, 1, 0.1, 0))
+    for options in ({}, {"micro_batch_size": 5}):
+        passes.clear()
+        settings = settings_of(llava, deepspeed=False, epochs=1, **options)
+        assert_same(train(settings, name=str(len(options))), settings, samples)
+        assert all(checkpointed == (tokens > room) for tokens, checkpointed in passes)
+        assert any(checkpointed for _, checkpointed in passes) == bool(options)
+
+
+@pytest.mark.parametrize("allowed", [None, False])
+def test_a_pass_that_cannot_be_halved_is_checkpointed_unless_that_is_turned_off(
+    train, llava, samples, monkeypatch, tmp_path, allowed
+):
+    forward = TrainableLora.forward
+
+    def limited(self, rows):
+        loss = forward(self, rows)
+        if not self._layers.checkpointing:
+            raise torch.OutOfMemoryError
+        return loss
+
+    monkeypatch.setattr(TrainableLora, "forward", limited)
+    options = {"micro_batch_size": 5, "gradient_checkpointing": allowed, "epochs": 1}
+    settings = settings_of(llava, deepspeed=False, **options)
+    if allowed is False:
+        with pytest.raises(TrainingError, match=r"set train\.gradient_checkpointing=true"):
+            train(settings)
+    else:
+        assert_same(train(settings), settings, samples)
+        assert fallbacks.taken(Location.of(tmp_path / "run")) == {"gradient_checkpointing": True}
+
+
+def test_training_goes_on_uncompiled_when_the_compiler_fails(
+    train, llava, samples, monkeypatch, tmp_path
+):
+    def broken(graph, inputs):
+        raise FileNotFoundError("cc")
+
+    compiled = torch.compile(lambda states: states + 1, backend=broken)
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: lambda states, **_: compiled(states))
+    settings = settings_of(llava, deepspeed=False, epochs=1, compile=True)
+    assert_same(train(settings), settings, samples)
+    assert fallbacks.taken(Location.of(tmp_path / "run")) == {"compile": False}
 
 
 def test_workers_that_used_up_their_restarts_in_halving_are_started_again(train, llava):

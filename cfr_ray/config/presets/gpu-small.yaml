@@ -16,11 +16,13 @@ train:
   batch_size: 16
   learning_rate: 2.0e-4
   projector_learning_rate: 2.0e-5
-  gradient_checkpointing: true
 encode:
   batch_size: 4
 generate:
-  batch_size: 16
+  # A ceiling. The key-value cache, which follows the free memory, admits as many as fit.
+  batch_size: 64
   max_experts: 8
+serve:
+  max_requests: 512
 cluster:
   gpus_per_worker: 1

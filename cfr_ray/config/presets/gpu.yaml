@@ -16,11 +16,13 @@ train:
   batch_size: 16
   learning_rate: 2.0e-4
   projector_learning_rate: 2.0e-5
-  gradient_checkpointing: true
 encode:
   batch_size: 16
 generate:
-  batch_size: 32
+  # A ceiling. The key-value cache, which follows the free memory, admits as many as fit.
+  batch_size: 128
   max_experts: 16
+serve:
+  max_requests: 1024
 cluster:
   gpus_per_worker: 1

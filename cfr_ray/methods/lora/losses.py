@@ -9,6 +9,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from cfr_ray.methods.lora.whole_rows import model_inputs
 from cfr_ray.models.backbone import Backbone
+from cfr_ray.models.end_to_end import hidden_end_to_end
+from cfr_ray.models.families.family import Seen
 from cfr_ray.models.language_model import Inputs, LanguageModel, Row
 
 _TEACHERS_TOKENS = 32
@@ -25,6 +27,14 @@ def answer_logits(
     hidden = model.hidden_of_rows(inputs, lengths) if packed else model.hidden(inputs)
     learned = pad_sequence([row["learned"][1:] for row in rows], batch_first=True)
     return model.logits(hidden[:, :-1][learned.to(hidden.device)])
+
+
+def end_to_end_logits(model: LanguageModel, rows: Sequence[Row], filler: Seen | None) -> Tensor:
+    """The same with no padding."""
+    hidden = hidden_end_to_end(model, rows, filler)
+    # Found on the host, since a mask on the device would make the host wait for its count.
+    before_learned = torch.cat([row["learned"] for row in rows])[1:].nonzero()[:, 0]
+    return model.logits(hidden[before_learned.to(hidden.device, non_blocking=True)])
 
 
 def whole_logits(backbone: Backbone, row: Row) -> Tensor:
@@ -54,7 +64,7 @@ def _by_row(logits: Tensor, rows: Sequence[Row]) -> Sequence[Tensor]:
 
 
 def _cross_entropy(logits: Tensor, row: Row, until_right: bool) -> Tensor:
-    targets = row["ids"][row["learned"]].to(logits.device)
+    targets = row["ids"][row["learned"]].to(logits.device, non_blocking=True)
     losses = cross_entropy(logits, targets, reduction="none")
     if until_right:
         top = logits.topk(2)

@@ -90,16 +90,17 @@ class LoraMethod(Method):
 
         import_bitsandbytes()
         dtype = self._loader.safe_dtype(dtype, settings.train.dtype)
+        memory = self.footprint(device).for_passes(settings, data.has_images)
         kept, self._kept = self._kept, None
         if is_sharded(settings.train):
             model = load_sharded(self._loader, settings.train, device, dtype)
             backbone = Backbone(settings.backbone.model, model)
-            return TrainableLora(settings, data, self._prompter, backbone)
+            return TrainableLora(settings, data, self._prompter, backbone, memory)
         backbone = kept if kept and kept.dtype == dtype else self._backbone(device, dtype)
         # A GPU's memory is needed between trainings, and quantised layers cannot share weights.
         if device.type == "cpu" and not settings.backbone.quantize:
             self._kept, backbone = backbone, _with_the_same_weights(backbone)
-        return TrainableLora(settings, data, self._prompter, backbone)
+        return TrainableLora(settings, data, self._prompter, backbone, memory)
 
     def _backbone(self, device: torch.device, dtype: torch.dtype) -> Backbone:
         return Backbone(self._settings.backbone.model, self._loader.load(device, dtype))

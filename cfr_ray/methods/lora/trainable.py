@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,27 +23,39 @@ from cfr_ray.methods.lora.experts import (
     from_position,
     layer_pattern,
 )
-from cfr_ray.methods.lora.losses import answer_logits, answer_loss, whole_logits
+from cfr_ray.methods.lora.losses import answer_logits, answer_loss, end_to_end_logits, whole_logits
 from cfr_ray.methods.lora.whole_rows import whole_rows
 from cfr_ray.models.backbone import Backbone
 from cfr_ray.models.hub import hub_revision
 from cfr_ray.models.language_model import Row
 from cfr_ray.models.peft_files import CONFIG_FILE, WEIGHTS_FILE
+from cfr_ray.models.row_attention import ROW_ATTENTION
+from cfr_ray.training.layers import Layers
+from cfr_ray.training.sharding import is_sharded
 from cfr_ray.training.trainable import TrainableModel
 
 if TYPE_CHECKING:
-    from cfr_ray.config.settings import Settings
+    from cfr_ray.config.settings import Settings, TrainSettings
     from cfr_ray.data.sample import Sample
+    from cfr_ray.models.memory import PassMemory
     from cfr_ray.models.prompts.prompter import Prompter
 
 
 class TrainableLora(nn.Module, TrainableModel):
     def __init__(
-        self, settings: Settings, data: TrainingData, prompter: Prompter, backbone: Backbone
+        self,
+        settings: Settings,
+        data: TrainingData,
+        prompter: Prompter,
+        backbone: Backbone,
+        memory: PassMemory | None = None,
     ) -> None:
         super().__init__()
         self._train, self._corrects = settings.train, data.corrects
         self._prompter, self._backbone = prompter, backbone
+        self._memory, self._is_quantised = memory, bool(settings.backbone.quantize)
+        self.end_to_end = backbone.device.type != "cpu"
+        """Whether every pass runs with no padding. A CPU chooses for each pass."""
         self._cue = prompter.cue if settings.expert.scope == "answer" else None
         self._runs_apart = backbone.family.runs_apart
         has_own = data.has_images and backbone.projector_name and not self._cue
@@ -81,23 +94,33 @@ class TrainableLora(nn.Module, TrainableModel):
         for name, layer in adapted.named_modules() if self._cue else ():
             if name.endswith(".lora_A.default"):
                 layer.register_forward_hook(lambda _, __, low: low * self._acts)
-        if settings.train.gradient_checkpointing:
-            backbone.model.gradient_checkpointing_enable({"use_reentrant": False})
         self.model = backbone.language_model()
+        self._layers = Layers(self.model.decoder)
         self._attention = self._fused_attention = self.model.config._attn_implementation
         self.train()
 
     def forward(self, rows: Sequence[Row]) -> Tensor:
+        self._layers.checkpointing = self._needs_checkpointing(rows)
         if not self._runs_apart:
             return torch.stack([*map(self._whole_loss, rows)]).sum()
-        inputs = self.model.inputs(rows, filler=self._filler)
-        embeds = inputs.embeds
-        if embeds.is_cpu and embeds.dtype == torch.bfloat16:
-            # The fused kernel's backward pass is slow here, and pays only for long rows.
-            self._attend_with("eager" if embeds.shape[1] <= 256 else self._fused_attention)
-        self._activate(rows)
-        logits = answer_logits(self.model, inputs, rows, packed=not self._cue)
+        logits = self._end_to_end_logits(rows) if self.end_to_end else self._cpu_logits(rows)
         return answer_loss(logits, rows, until_right=self._corrects)
+
+    def pass_memory(self) -> PassMemory | None:
+        return self._memory
+
+    def before_training(self, settings: TrainSettings, tokens: int) -> None:
+        self._train, compiles = settings, settings.compile
+        if compiles is None:
+            compiles = self._layers.repay_compiling(tokens, self._backbone.device)
+        if compiles and self._can_compile():
+            self._layers.compile()
+            self.end_to_end = True  # Then only the number of tokens varies.
+        elif settings.compile:
+            logging.getLogger("cfr_ray").warning(
+                "train.compile has no effect with backbone.quantize, ZeRO-3, expert.scope=answer, "
+                "a mixture-of-experts model or the general path."
+            )
 
     def encode(self, samples: Sequence[Sample]) -> list[Encoded]:
         if not self._runs_apart:
@@ -122,6 +145,34 @@ class TrainableLora(nn.Module, TrainableModel):
             files = {name: Path(folder, name).read_bytes() for name in names}
         return {"expert": _activated_by(self._cue, files) if self._cue else files}
 
+    def _needs_checkpointing(self, rows: Sequence[Row]) -> bool:
+        if self._cue and not self._runs_apart:
+            return False  # Every row would be recomputed with the last row's activation.
+        if self._train.gradient_checkpointing is not None or self._memory is None:
+            return bool(self._train.gradient_checkpointing)
+        lengths = [len(row["ids"]) for row in rows]
+        tokens = sum(lengths) if self.end_to_end else len(rows) * max(lengths)
+        return not self._memory.times(tokens, sum(int(row["learned"].sum()) for row in rows))
+
+    def _can_compile(self) -> bool:
+        """Not with hooks in each layer, quantised kernels, or a mixture of experts."""
+        has_hooks = bool(self._cue) or is_sharded(self._train)
+        is_mixture = any(name.endswith(".experts") for name, _ in self.model.named_modules())
+        return self._runs_apart and not (has_hooks or self._is_quantised or is_mixture)
+
+    def _end_to_end_logits(self, rows: Sequence[Row]) -> Tensor:
+        self._attend_with(ROW_ATTENTION)
+        self._activate(rows)
+        return end_to_end_logits(self.model, rows, self._filler)
+
+    def _cpu_logits(self, rows: Sequence[Row]) -> Tensor:
+        inputs = self.model.inputs(rows, filler=self._filler)
+        if inputs.embeds.dtype == torch.bfloat16:
+            # The fused kernel's backward pass is slow here, and pays only for long rows.
+            self._attend_with("eager" if inputs.embeds.shape[1] <= 256 else self._fused_attention)
+        self._activate(rows)
+        return answer_logits(self.model, inputs, rows, packed=not self._cue)
+
     def _whole_loss(self, row: Row) -> Tensor:
         self._activate([row])
         return answer_loss(whole_logits(self._backbone, row), [row], until_right=self._corrects)
@@ -129,8 +180,11 @@ class TrainableLora(nn.Module, TrainableModel):
     def _activate(self, rows: Sequence[Row]) -> None:
         if self._cue:
             starts = [len(row["words"]) - len(self._cue) for row in rows]
-            width = max(len(row["ids"]) for row in rows)
-            self._acts = from_position(starts, width, self._backbone.device)
+            lengths = [len(row["ids"]) for row in rows]
+            acts = from_position(starts, max(lengths), self._backbone.device)
+            if self.end_to_end:
+                acts = torch.cat([acts[at, :length] for at, length in enumerate(lengths)])[None]
+            self._acts = acts
 
     def _attend_with(self, implementation: str) -> None:
         if implementation != self._attention:

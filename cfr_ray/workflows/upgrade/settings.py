@@ -21,6 +21,7 @@ _OF_MODEL_AND_MACHINE = (
     "generate.batch_size",
     "generate.cache_tokens",
     "generate.prefill_tokens",
+    "train.compile",
     "train.dtype",
     "train.gradient_checkpointing",
     "train.micro_batch_size",

@@ -18,12 +18,13 @@ from cfr_ray.compare.baselines.base import (
     size_of,
 )
 from cfr_ray.compare.baselines.lora.adapters import Adapter, read_sum, sum_of
-from cfr_ray.config.settings import Settings
+from cfr_ray.config.settings import Settings, TrainSettings
 from cfr_ray.data.encoded import Encoded
 from cfr_ray.data.sample import Sample
 from cfr_ray.data.weights import Files, Weights
 from cfr_ray.methods.base import Method, TrainingData
 from cfr_ray.models.language_model import Row
+from cfr_ray.models.memory import PassMemory
 from cfr_ray.models.peft_files import in_projector
 from cfr_ray.training.trainable import TrainableModel
 
@@ -54,6 +55,14 @@ class ExtendedLora(nn.Module, TrainableModel):
     def parameter_groups(self) -> list[dict[str, Any]]:
         groups: list[dict[str, Any]] = self.lora.parameter_groups()
         return groups
+
+    def pass_memory(self) -> PassMemory | None:
+        memory: PassMemory | None = self.lora.pass_memory()
+        return memory
+
+    def before_training(self, settings: TrainSettings, tokens: int) -> None:
+        # A baseline hooks into each layer, so each would need a compilation of its own.
+        self.lora.before_training(settings.model_copy(update={"compile": False}), tokens)
 
     def export(self) -> dict[str, Files]:
         weights: dict[str, Files] = self.lora.export()
