@@ -21,6 +21,7 @@ from cfr_ray.inference.paged_attention import Decoding, Layout
 from cfr_ray.inference.pages import PAGE, CachedRow, Chunk, pages_for
 from cfr_ray.methods.lora.expert_slots import ExpertSlots
 from cfr_ray.methods.lora.experts import Experts
+from cfr_ray.models.fused_norms import fused_norms
 from cfr_ray.models.language_model import Inputs, LanguageModel
 
 logger = logging.getLogger(__name__)
@@ -138,7 +139,8 @@ class FixedStep:
     def _run(self, buffers: _Buffers) -> Tensor:
         tokens, positions, slots, lengths = buffers.numbers.unbind()
         layout = Layout(positions, slots, [Decoding(buffers.table, lengths)])
-        with self._experts.applied_side_by_side(self._slots.updates, buffers.shares):
+        experts = self._experts.applied_side_by_side(self._slots.updates, buffers.shares)
+        with experts, fused_norms(self._model.decoder):
             return self._cache.run(token_inputs(self._model, tokens, positions), layout)
 
     def _give_up(self, what: str, error: Exception | None = None) -> None:
