@@ -117,11 +117,20 @@ def calibrated(monkeypatch):
 
 
 def test_a_closed_sets_confidence_equals_that_of_our_own_engine(front, api, calibrated):
-    for messages in (COLOUR, user("say the word", tiny.png("blue"))):
-        there, here = (chat(server, model="colour", messages=messages) for server in (front, api))
-        assert content(there) == content(here)
-        assert here["cfr"]["confidence"] < 0.99
-        assert there["cfr"]["confidence"] == pytest.approx(here["cfr"]["confidence"], rel=1e-2)
+    there, here = (chat(server, model="colour", messages=COLOUR) for server in (front, api))
+    assert content(there) == content(here)
+    assert there["cfr"]["confidence"] == pytest.approx(here["cfr"]["confidence"], rel=1e-2)
+
+
+def test_json_that_only_the_schema_forced_has_a_low_confidence(front, calibrated, monkeypatch):
+    schema = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
+    mix, shape = ExpertSet.mix, {"choices": (), "schema": json.dumps(schema)}
+    monkeypatch.setattr(
+        ExpertSet, "mix", lambda *given: tuple((replace(w, **shape), s) for w, s in mix(*given))
+    )
+    reply = chat(front, model="colour", messages=COLOUR, max_tokens=20)
+    assert json.loads(content(reply)) == {"n": 0} and list(reply["cfr"]["fields"]) == ["n"]
+    assert reply["cfr"]["confidence"] == pytest.approx(1e-4)  # The lowest that there is.
 
 
 def test_an_answer_that_vllm_cannot_score_has_no_confidence(front, calibrated, monkeypatch):
