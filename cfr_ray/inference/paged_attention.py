@@ -92,9 +92,11 @@ class _Group:
         """With no mask, torch takes its flash kernel."""
         queries = layer.query[:, self.tokens].unflatten(1, self.places.shape).transpose(0, 1)
         new = layer.new[self.tokens].unflatten(0, self.places.shape).permute(2, 0, 3, 1, 4)
-        # With `enable_gqa`, a GPU or dtype that has no flash kernel would build all the scores.
-        keys, values = new.repeat_interleave(queries.shape[1] // new.shape[2], 2).unbind()
-        out = scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=layer.scale)
+        if not new.is_cpu:  # Given grouped heads, a GPU with no flash kernel builds all the scores.
+            new = new.repeat_interleave(queries.shape[1] // new.shape[2], 2)
+        out = scaled_dot_product_attention(
+            queries, new[0], new[1], is_causal=True, scale=layer.scale, enable_gqa=new.is_cpu
+        )
         return out.transpose(1, 2).flatten(0, 1)
 
     def _masked(self, layer: _Layer) -> Tensor:
