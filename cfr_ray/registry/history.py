@@ -84,6 +84,7 @@ def rollback(registry: Registry) -> Release:
         return champion
     previous = _previous(registry, champions)
     require_whole(previous)
+    registry.require_manage()  # To delete an alias.
     restore_router(previous)
     # Only the third write changes what readers see: with no challenger, they take the champion.
     remember(registry, champions[:-1])
@@ -112,6 +113,7 @@ def _previous(registry: Registry, champions: list[int]) -> Release:
 
 def collect(registry: Registry, keep: int) -> Collected:
     """End all releases but the newest and those with an alias."""
+    registry.require_manage()
     live = [int(v.version) for v in versions(registry) if ENDED_TAG not in v.tags]
     kept = {*live[max(0, len(live) - keep) :], *registry.aliases().values()}
     ended = [number for number in live if number not in kept]

@@ -27,6 +27,7 @@ from cfr_ray.registry.full_disk import full_disk
 from cfr_ray.registry.home import Home
 from cfr_ray.registry.manifest import MANIFEST_FILE, Manifest, Release
 from cfr_ray.registry.migration import Surroundings
+from cfr_ray.registry.permissions import check_manage, denied, is_denied, was_used
 from cfr_ray.registry.unsupported import refuse_unsupported
 
 CHAMPION, CHALLENGER = "champion", "challenger"
@@ -68,6 +69,8 @@ class Registry:
         except (MlflowException, sqlite3.Error) as error:
             if not self.home.server and (full := full_disk(error, self.home, self.agent)):
                 raise full from error
+            if is_denied(error):
+                raise denied(self.agent, error) from error
             # SQLAlchemy's errors quote the statement, and the database's own do not.
             reason = getattr(error.__cause__, "orig", error)
             raise StorageError(f"MLflow failed: {reason}") from error
@@ -85,7 +88,22 @@ class Registry:
                 # Artifacts belong to the agent, not to one release. A run makes them browsable.
                 run = client.create_run(self.experiment.experiment_id, run_name="artifacts").info
                 client.set_terminated(run.run_id)
-                client.create_registered_model(self.agent, {_ARTIFACTS_TAG: run.run_id})
+                try:
+                    client.create_registered_model(self.agent, {_ARTIFACTS_TAG: run.run_id})
+                except MlflowException as error:
+                    if error.error_code != "RESOURCE_ALREADY_EXISTS":
+                        raise
+                    if not self.exists():  # It does if another machine has just created it.
+                        raise StorageError(
+                            f"MLflow has a model {self.agent} that you may not read. Use another "
+                            "--agent, or ask MLflow's admin for access."
+                        ) from error
+
+    def require_manage(self) -> None:
+        """Refuse a user who may not delete, before a command that would stop halfway."""
+        if self.home.server and self.exists():
+            with self.mlflow() as client:
+                check_manage(client, self.agent, self.artifacts_run)
 
     @cached_property
     def experiment(self) -> Any:
@@ -242,7 +260,12 @@ class Registry:
         if not (self.home.server or self.home.database.exists()):
             return None
         with self.mlflow() as client:
-            model = _unless_missing(client.get_registered_model, self.agent)
+            try:
+                model = _unless_missing(client.get_registered_model, self.agent)
+            except MlflowException as error:
+                if not is_denied(error) or was_used(client, self.agent):
+                    raise
+                return None  # If the model is there after all, `create` fails on its name.
         if model is not None and _ARTIFACTS_TAG not in model.tags:
             raise NotFoundError(
                 f"The MLflow model {self.agent} is not an agent. Use another --agent."

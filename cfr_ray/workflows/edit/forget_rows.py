@@ -53,6 +53,8 @@ def forget_rows(
     """A purge looks at what is left to do, so it can be run again after a crash."""
     requested.refuse_other_domains([name])
     with changing(registry):
+        if purge:
+            registry.require_manage()
         base = registry.release(CHALLENGER)
         domain = _require_head(base, name)
         settings = _reading(base, domain, requested)

@@ -32,6 +32,7 @@ def delete_domain(registry: Registry, name: str, executor: Executor, progress: P
     if not registry.home.server and not registry.home.folder.is_dir():
         raise _unknown(registry, name, [])
     with changing(registry):
+        registry.require_manage()
         live = live_releases(registry)
         holders = [release for release in live if _mentions(release, name)]
         ended = ended_holders(registry, name)
