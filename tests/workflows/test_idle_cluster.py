@@ -136,10 +136,11 @@ def test_the_embedders_start_a_gpu_worker_only_for_many_rows(idle, size, kind):
     assert idle.starts(TOKEN_CPUS, encoder.reserved_gpus()) == {kind: 1}
 
 
-def test_predicting_by_heads_and_solving_their_router_take_no_gpu(own_heads, aws, asked):
+def test_learning_and_predicting_by_heads_take_no_gpu(own_heads, aws, asked):
     agent = Agent(home=own_heads.home)
     agent.predict(talk.rows("bank")[:3])
     agent.forget("bank")
+    agent.learn({"bank": talk.rows("bank")}, overrides={"expert.kind": "auto"})
     assert set(asked) == {0}
 
 
