@@ -9,6 +9,7 @@ from cfr_ray.config.settings import Settings
 from cfr_ray.data.images import Picture
 from cfr_ray.data.sample import question_sample
 from cfr_ray.data.weights import Weights
+from cfr_ray.inference.batch_sampler import choose_row_by_row, choose_together
 from cfr_ray.inference.engine import Engine
 from cfr_ray.inference.expert_set import ExpertSet
 from cfr_ray.inference.request import Request
@@ -18,6 +19,7 @@ from cfr_ray.routing.ridge import cholesky_solve
 from cfr_ray.routing.router import Route, Router
 from tests import tiny
 from tests.cluster.loopback import ROOT
+from tests.inference.test_batch_sampler import mixed_rows, random_logits
 from tests.plain import Plain
 from tests.processes import python
 
@@ -26,15 +28,30 @@ def gpu(test):
     return pytest.mark.gpu(pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")(test))
 
 
-def test_the_gpu_benchmark_runs_on_a_machine_without_ray_or_an_install():
-    others = "bitsandbytes deepspeed fastapi llguidance mlflow pydantic ray"
+def test_the_gpu_benchmark_runs_on_a_machine_without_ray():
+    others = "bitsandbytes deepspeed fastapi mlflow ray"
     code = f"""
 import runpy, sys
 sys.modules.update(dict.fromkeys({others.split()}))
+sys.path.insert(0, {str(ROOT / "benchmarks")!r})
 sys.argv[1:] = ["--tiny"]
-runpy.run_path({str(ROOT / "benchmarks/gpu.py")!r}, run_name="__main__")
+runpy.run_module("gpu", run_name="__main__")
 """
-    assert python(code).stdout.count("× as fast") == 4 + torch.cuda.is_available()
+    printed = python(code).stdout
+    assert printed.count("× as fast") == 10 + torch.cuda.is_available()
+    assert printed.count("Reads by the host: 1 against") == 8
+
+
+@gpu
+def test_tokens_are_chosen_as_on_a_cpu_and_with_no_wait():
+    rows, logits = mixed_rows(200), random_logits(200).bfloat16().float()
+    on_gpu = logits.cuda()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        tokens = choose_together(on_gpu, rows)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert tokens.tolist() == choose_row_by_row(logits, rows).tolist()
 
 
 @gpu
