@@ -155,7 +155,8 @@ def measure(model: RandomModel, card: Card) -> None:
             print(
                 f"A step of {title}, {name}: {ours:.2f} ms ({ours / times['greedy'] - 1:+.0%}) "
                 f"against {plain:.2f} ms, {plain / ours:.2f}× as fast. "
-                f"The limit is {limit:.2f} ms. Reads by the host: {counts[0]:g} against {counts[1]:g}",
+                f"The limit is {limit:.2f} ms. "
+                f"Reads by the host: {counts[0]:g} against {counts[1]:g}",
                 flush=True,
             )
     if decoding.runner.problem:

@@ -23,6 +23,7 @@ from cfr_ray.models.hardware import total_bytes
 from cfr_ray.routing.moments import Moments, stack
 from cfr_ray.routing.router import Router
 from cfr_ray.runtime.private_home import LOOPBACK
+from cfr_ray.training import fallbacks
 from cfr_ray.training.loop import TrainingLoop
 
 EPOCHS = 3
@@ -114,6 +115,8 @@ def training_seconds(model: RandomModel, rows: Rows) -> float:
     (folder := model.folder / "training").mkdir()
     TrainingLoop(rows, settings.train, Location.of(folder), DEVICE, after_step).run(build)
     dist.destroy_process_group()
+    for note in fallbacks.notes(Location.of(folder)):
+        print(f"Note: {note}")
     steps = len(rows) // settings.train.batch_size
     return ends[EPOCHS * steps] - ends[steps]
 

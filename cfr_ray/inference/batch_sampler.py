@@ -39,7 +39,7 @@ class BatchSampler:
         counts = [
             min(each.generation.sampling.logprobs or 0, logits.shape[1]) for each in sequences
         ]
-        for sequence, *choice in zip(sequences, *_read(logits, tokens, counts), strict=True):
+        for sequence, choice in zip(sequences, _read(logits, tokens, counts), strict=True):
             try:
                 if sequence.generation.error is None:
                     sequence.extend(*choice)
@@ -114,7 +114,7 @@ def _likeliest(logits: Tensor, _: Sequence[SamplingState]) -> Tensor:
 
 def _read(
     logits: Tensor, tokens: Tensor, counts: Sequence[int]
-) -> tuple[list[int], list[float], list[list[tuple[int, float]]]]:
+) -> list[tuple[int, float, list[tuple[int, float]]]]:
     """Bring to the host each row's token, its log-probability, and `counts` of its rivals."""
     logprobs, rows = logits.log_softmax(1), len(logits)
     ids, values = tokens, logprobs.gather(1, tokens[:, None])[:, 0]
@@ -127,4 +127,4 @@ def _read(
     found_ids, found_values = torch.stack([ids.double(), values.double()]).tolist()
     pairs = zip(map(int, found_ids[rows:]), found_values[rows:], strict=True)
     rivals = [[*islice(pairs, max(counts))][:count] if count else [] for count in counts]
-    return [*map(int, found_ids[:rows])], found_values[:rows], rivals
+    return [*zip(map(int, found_ids[:rows]), found_values[:rows], rivals, strict=True)]
