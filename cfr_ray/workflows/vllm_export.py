@@ -98,7 +98,8 @@ def _template_with_system(prompter: Prompter) -> str:
     (system, _), _, _ = prompter.server_messages(Sample((Turn.of("user", ["?"]),)))
     template = prompter.processor.chat_template
     if isinstance(template, dict):  # Named templates, of which transformers picks one.
-        plain, with_tools = template["default"], template.get("tool_use", template["default"])
+        plain = template["default"]
+        with_tools = template.get("tool_use") or plain
         template = "{% if tools %}\n" + with_tools.removesuffix("\n") + "{% else %}\n"
         template += plain.removesuffix("\n") + "{% endif %}"
     # Jinja reads JSON's strings as its own, so the prompt stays text.
