@@ -53,7 +53,6 @@ class Cluster:
         )
         patch.setattr(resources, "ray", ray)
         patch.setattr(resources, "is_private", lambda: False)
-        patch.setattr(resources, "cores", lambda: 64)  # As a pod on a large machine sees them.
         patch.setattr("cfr_ray.serving.application.is_private", lambda: False)
 
     def _total(self):
@@ -149,12 +148,16 @@ def test_predicting_by_loras_takes_a_gpu(trained, aws, asked):
     assert set(asked) == {1}
 
 
+@pytest.mark.parametrize("cores", [8, 64])  # A pod sees all the cores of its machine.
 @pytest.mark.parametrize("up", [[], [CPU_NODE], [GPU_NODE]])
 @pytest.mark.parametrize(
     ("gpus", "node", "threads"),
     [(1, GPU_NODE, 4), (0.25, GPU_NODE, 2), (1, {"CPU": 8, "GPU": 4}, 2), (0, CPU_NODE, 7)],
 )
-def test_an_encoders_threads_follow_the_node_that_it_runs_on(aws, up, gpus, node, threads):
+def test_an_encoders_threads_follow_the_node_that_it_runs_on(
+    aws, monkeypatch, cores, up, gpus, node, threads
+):
+    monkeypatch.setattr(resources, "cores", lambda: cores)
     aws.nodes += up
     encoders = Workers.plan(Settings(cluster={"gpus_per_worker": gpus}), None, "encode.workers")
     aws.nodes.append(node)
