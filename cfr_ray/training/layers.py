@@ -12,10 +12,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-_WORTH_COMPILING = 2.5e16
-"""Weights × tokens: six minutes of an 8B model at 10,000 tokens a second.
+_WORTH_COMPILING = 4e16
+"""Weights × tokens: ten minutes of an 8B model at 10,000 tokens a second.
 
-Compiling takes about a minute, and saves about a fifth of the time after it.
+Compiling takes a minute or two, and is expected to save a fifth of the time after it.
 """
 
 
