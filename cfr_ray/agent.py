@@ -230,19 +230,29 @@ class Agent:
         upstream: str | None = None,
         route_prefix: str | None = None,
         log: StrPath | None = None,
+        learn: bool = False,
+        config: Config = None,
     ) -> AbstractContextManager[str]:
         """Run the endpoint within a `with` block, which gets its URL. Port 0 is any free one.
 
         With `upstream`, the vLLM server at that URL generates, and no backbone is loaded.
         `route_prefix` is `/` by default, or `/NAME` where another application has that.
         With `log`, that folder or URI keeps each request and its answer, for `inbox`.
+        With `learn`, it takes fine-tuning jobs. A new agent then begins empty, from `config`.
         """
         from cfr_ray.serving.server import running
 
-        self._executors.here.close()  # The server may need the GPU.
         changed = dict(overrides or {}) | ({} if upstream is None else {"serve.upstream": upstream})
         changed |= {} if log is None else {"serve.log": os.fspath(log)}
+        changed |= {"serve.learn": True} if learn else {}
         RequestedSettings.of(None, changed).for_command("serve")
+        if learn or config is not None:
+            from cfr_ray.workflows.begin import begin
+
+            requested = RequestedSettings.of(config)
+            with self._executors.for_call() as executor:
+                changed = begin(self._registry, requested, executor, self._progress()) | changed
+        self._executors.here.close()  # The server may need the GPU.
         return running(self._home, self.name, str(release), changed, host, port, route_prefix)
 
     def inbox(

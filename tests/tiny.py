@@ -262,3 +262,10 @@ def asked(folder, split):
 
 def write_rows(file, rows):
     file.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def write_config(folder, model, values=None):
+    """A config file for an agent on this tiny backbone, with the real text embedder."""
+    common = {"preset": "cpu", "backbone.model": str(model), "router.image_embedder": None}
+    (file := folder / "config.yaml").write_text(json.dumps(common | (values or {})))
+    return file

@@ -155,6 +155,10 @@ def serve(
     log: Annotated[
         str | None, Option(metavar="DIR", help="Keep requests and feedback here, for `cfr inbox`.")
     ] = None,
+    learn: Annotated[
+        bool, Option("--learn", help="Take fine-tuning jobs. The agent may then begin empty.")
+    ] = False,
+    config: ConfigOption = None,
 ) -> Result:
     """Serve an OpenAI-compatible endpoint that follows the champion."""
     changed = overrides(assignments) | ({"serve.allow_no_key": "true"} if allow_no_key else {})
@@ -167,6 +171,8 @@ def serve(
         upstream=upstream,
         route_prefix=route_prefix,
         log=log,
+        learn=learn,
+        config=config,
     ) as url:
         places = f"Page: {url}/  API: {url}/v1" + (f"  Inbox: {url}/inbox" if log else "")
         print(f"Serving {agent.name}. {places}  Stop: Ctrl-C", file=sys.stderr)

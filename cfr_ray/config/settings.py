@@ -377,6 +377,10 @@ class ServeSettings(Section):
     """The log's size with its images, beyond which the oldest requests are deleted."""
     canary: float = Field(default=0.0, ge=0, le=1)
     """The share of users or conversations that a waiting challenger answers."""
+    learn: bool = False
+    """Take files and fine-tuning jobs, and learn from the pages."""
+    keep_files: bool = False
+    """Keep an uploaded file after its job has ended."""
 
 
 class ClusterSettings(Section):
