@@ -1,7 +1,6 @@
-"""Who may call."""
+"""The key that a request carries, and who may call a server that has no keys."""
 
 import hashlib
-import hmac
 import ipaddress
 
 from fastapi import Request
@@ -27,32 +26,37 @@ def is_loopback(host: str) -> bool:
     return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
-def check_caller(request: Request, digest: bytes | None, *, allow_open: bool) -> None:
-    if digest is not None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(key_digest(key) or b"", digest):
-            raise ApiError(401, "invalid_api_key", "Send the key as `Authorization: Bearer KEY`.")
+def sent_key(request: Request) -> str | None:
+    scheme, _, key = request.headers.get("authorization", "").partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else None
+
+
+def check_keyless_caller(request: Request, *, allow_open: bool) -> None:
     # `serve deploy` chooses the host itself, so look at the address that the request came to.
-    elif not (allow_open or is_loopback((request.scope.get("server") or [""])[0])):
-        message = f"Beyond loopback, the server needs {KEY_VARIABLE} or serve.allow_no_key."
+    if not (allow_open or is_loopback((request.scope.get("server") or [""])[0])):
+        message = (
+            f"Beyond loopback, the server needs a key from `cfr keys add`, {KEY_VARIABLE} or "
+            "serve.allow_no_key."
+        )
         raise ApiError(403, "no_api_key_set", message)
-    elif request.method == "POST":
+    if request.method == "POST":
         check_content_type(request.headers)
 
 
-def check_reviewer(request: Request, digest: bytes | None) -> None:
-    """The inbox shows what all callers asked, so `serve.allow_no_key` does not open it.
+def check_local_caller(request: Request) -> None:
+    """Guard what shows others' requests or changes the agent. `serve.allow_no_key` opens neither.
 
     Nor do `serve.hosts` and `serve.origins`: a proxy or another site's page arrives on loopback.
     """
     hosts = ((request.scope.get("server") or [""])[0], request.url.hostname or "")
     is_proxied = any(name in request.headers for name in _PROXY_HEADERS)
-    if digest is not None:
-        check_caller(request, digest, allow_open=False)
-    elif is_proxied or not (all(map(is_loopback, hosts)) and is_same_origin(request.headers)):
-        raise ApiError(403, "no_api_key_set", f"Beyond loopback, the inbox needs {KEY_VARIABLE}.")
+    if is_proxied or not (all(map(is_loopback, hosts)) and is_same_origin(request.headers)):
+        message = f"Beyond loopback, this needs a key from `cfr keys add`, or {KEY_VARIABLE}."
+        raise ApiError(403, "no_api_key_set", message)
 
 
-def sent_key(request: Request, digest: bytes | None) -> str | None:
-    """The server's key, from a request that has passed `check_caller`."""
-    return request.headers["authorization"].partition(" ")[2] if digest else None
+def check_reviewer(request: Request, digest: bytes | None) -> None:
+    if digest is None:
+        check_local_caller(request)
+    elif key_digest(sent_key(request)) != digest:
+        raise ApiError(401, "invalid_api_key", "Send the key as `Authorization: Bearer KEY`.")

@@ -30,6 +30,9 @@ class Metrics:
         self.errors = prometheus.Counter(
             "cfr_errors", "Requests refused or failed.", ["status"], registry=registry
         )
+        self.key_requests = prometheus.Counter(
+            "cfr_key_requests", "Requests sent with a key.", ["key"], registry=registry
+        )
         self._first_token, self._routing = (
             prometheus.Histogram(name, meaning, buckets=_SECONDS, registry=registry)
             for name, meaning in (

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 from urllib.parse import quote
 
-from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi import APIRouter, FastAPI, Request
 from fastapi.responses import JSONResponse, RedirectResponse, Response, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.background import BackgroundTask
@@ -21,6 +21,8 @@ from cfr_ray.config.settings import Settings
 from cfr_ray.inference.expert_set import AUTO, BASE
 from cfr_ray.registry.home import Home
 from cfr_ray.serving import guards, playground
+from cfr_ray.serving.access.gate import Gate
+from cfr_ray.serving.access.stored_keys import StoredKeys
 from cfr_ray.serving.api.body import Body, parse
 from cfr_ray.serving.api.chat import ChatBody
 from cfr_ray.serving.api.classify import ClassifyBody
@@ -44,11 +46,14 @@ def http_app(
     prefix: str = "/",
     log: RequestLog | None = None,
     home: Home | None = None,
+    agent: str | None = None,
 ) -> FastAPI:
     """Behind Serve's proxy, give no `prefix`: the proxy passes it with each request.
 
-    A `log` needs the `home`, from which its inbox reads the newest release.
+    The `agent` in the `home` has the stored keys, and the release that the inbox reads.
     """
+    stored = StoredKeys(home, agent) if home and agent and not home.is_export else None
+    gate = Gate(key_digest, stored, dispatcher.metrics, allow_no_key=settings.serve.allow_no_key)
     app = FastAPI(openapi_url=None)
     if prefix != "/":
         app.add_middleware(_under, prefix)
@@ -57,16 +62,12 @@ def http_app(
         app.add_middleware(
             CORSMiddleware,
             allow_origins=sites.origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             allow_private_network=True,
             expose_headers=["Retry-After"],
         )
-    if key_digest is None:
-        app.add_middleware(_refusing_other_sites, sites, dispatcher.metrics)
-
-    async def check_caller(request: Request) -> None:
-        guards.check_caller(request, key_digest, allow_open=settings.serve.allow_no_key)
+    app.add_middleware(_refusing_other_sites, sites, gate, dispatcher.metrics)
 
     @app.exception_handler(ApiError)
     async def refuse(_: Request, error: ApiError) -> Response:
@@ -101,8 +102,8 @@ def http_app(
         }
         return JSONResponse(body, 200 if releases else 503)
 
-    api = _api(dispatcher, Uploads(settings.serve.body_seconds), log, key_digest)
-    app.include_router(api, dependencies=[Depends(check_caller)])
+    api = _api(dispatcher, Uploads(settings.serve.body_seconds), log, gate)
+    app.include_router(api)
     app.include_router(inbox_routes(log, home, key_digest))
     app.include_router(playground.router)
     return app
@@ -110,15 +111,17 @@ def http_app(
 
 def _error_response(error: ApiError, metrics: Metrics) -> Response:
     metrics.errors.labels(error.status).inc()
-    headers = {"Retry-After": "1"} if error.status in (429, 503) else {}
+    headers = {"Retry-After": str(error.retry_seconds)} if error.status in (429, 503) else {}
     # Otherwise the connection would go on waiting for the rest of the body.
     headers |= {"Connection": "close"} if error.status == 408 else {}
     return JSONResponse(error.body(), error.status, headers)
 
 
-def _refusing_other_sites(app: ASGIApp, sites: Sites, metrics: Metrics) -> ASGIApp:
+def _refusing_other_sites(app: ASGIApp, sites: Sites, gate: Gate, metrics: Metrics) -> ASGIApp:
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         error = sites.refusal(Headers(scope=scope)) if scope["type"] == "http" else None
+        if error and await gate.needs_key():
+            error = None
         await (_error_response(error, metrics) if error else app)(scope, receive, send)
 
     return guarded
@@ -129,12 +132,11 @@ def _under(app: ASGIApp, prefix: str) -> ASGIApp:
     return lambda scope, receive, send: app({**scope, "root_path": prefix}, receive, send)
 
 
-def _api(
-    dispatcher: Dispatcher, uploads: Uploads, log: RequestLog | None, key_digest: bytes | None
-) -> APIRouter:
+def _api(dispatcher: Dispatcher, uploads: Uploads, log: RequestLog | None, gate: Gate) -> APIRouter:
     api = APIRouter()
 
     async def body_of(request: Request, kind: type[Body]) -> Body:
+        await gate.admit(request, "ask")
         dispatcher.check_room()
         return parse(kind, await uploads.read(request))
 
@@ -143,7 +145,7 @@ def _api(
 
     def keep(request: Request, identity: str, question: Question, sent: Sequence[Update]) -> None:
         if log:
-            key = guards.sent_key(request, key_digest)
+            key = guards.sent_key(request) if hasattr(request.state, "key_name") else None
             log.keep(Exchange(identity, request.scope["route"].path, question, sent, key))
 
     async def generate(request: Request, body: Generating) -> Response:
@@ -204,28 +206,32 @@ def _api(
 
     @api.post("/v1/feedback")
     async def feedback(request: Request) -> Response:
+        caller = await gate.admit(request, "feedback", is_public=True)
         content, kept = await uploads.read(request), require_log(log)
         body = parse(FeedbackBody, content)
         reply, states = kept.reply_of(body.id), await ready_states() if body.expert else []
         experts = {name for state in states for name in state.names}
         said = body.feedback(kept.agent, reply, experts)
-        await kept.keep_feedback(said, guards.sent_key(request, key_digest))
+        await kept.keep_feedback(said, guards.sent_key(request) if caller.name else None)
         dispatcher.metrics.judged(reply.release, said)
         return JSONResponse({"id": body.id, "object": "feedback", "release": reply.release})
 
     @api.get("/v1/models")
-    async def models() -> Response:
+    async def models(request: Request) -> Response:
+        await gate.admit(request, "ask")
         return JSONResponse({"object": "list", "data": await model_list()})
 
     @api.get("/v1/models/{name}")
-    async def model(name: str) -> Response:
+    async def model(request: Request, name: str) -> Response:
+        await gate.admit(request, "ask")
         for each in await model_list():
             if each["id"] == name:
                 return JSONResponse(each)
         raise ApiError(404, "model_not_found", f"No expert is named {name!r:.120}.", "model")
 
     @api.get("/metrics")
-    async def metrics() -> Response:
+    async def metrics(request: Request) -> Response:
+        await gate.admit(request, "admin", is_public=True)
         states = await dispatcher.states()
         text = dispatcher.metrics.render(states, log.writer.dropped if log else None)
         return Response(text, media_type=CONTENT_TYPE_LATEST)

@@ -71,6 +71,12 @@ class LoggedRequest(Line, frozen=True):
     """The `models_digest` of the agent that made the features."""
     features: dict[str, str]
     """By view, as `packed` gives them."""
+    key: str | None = None
+    """The name of the key that asked."""
+    key_domains: tuple[str, ...] | None = None
+    """The domains that this key had, if it was limited to some."""
+    user: str | None = None
+    """A keyed hash of the request's `user`."""
 
     @property
     def question(self) -> str:
@@ -90,6 +96,8 @@ class Feedback(Line, frozen=True):
     answer: str | None = None
     expert: str | None = None
     good: bool | None = None
+    key: str | None = None
+    """The name of the key that gave it."""
 
     @property
     def verdict(self) -> str:
