@@ -8,7 +8,9 @@ from typer import Argument, Option, Typer
 from typer.core import TyperCommand
 
 from cfr_ray.agent import Agent
+from cfr_ray.config.command_line import use_options
 from cfr_ray.errors import SettingsError
+from cfr_ray.registry.home import Home
 
 DomainsArgument = Annotated[
     list[str], Argument(metavar="[NAME=]DATA...", help="A file, or a folder with train.*.")
@@ -75,7 +77,9 @@ def command(
             verbose: _Verbose = False,
             **own: Any,
         ) -> Any:
-            return function(Agent(name_of_agent, home, progress=True), **own)
+            chosen = Agent(name_of_agent, home, progress=True)
+            use_options(Home.find(home).options(chosen.name))
+            return function(chosen, **own)
 
         _, *own = inspect.signature(function, eval_str=True).parameters.values()
         *shared, _ = inspect.signature(invoke).parameters.values()

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from cfr_ray.config.command_line import spell_command
 from cfr_ray.data.job_folder import refuse_temporary
 from cfr_ray.errors import InputError
 
@@ -59,11 +60,16 @@ class Home:
         """Where locks and caches go. An export is never written to."""
         return Home(_state_folder(str(self.folder))) if self.is_export else self
 
+    def options(self, agent: str) -> list[str]:
+        """Return the options with which a command reaches an agent of this home."""
+        return ["--agent", agent, *([] if self.server else ["--home", str(self.folder)])]
+
+    def command(self, agent: str, *words: object) -> str:
+        """Return a command that reaches an agent of this home when it is pasted."""
+        return spell_command(*words, *self.options(agent))
+
     def flags(self, agent: str) -> str:
-        """Return the options with which a pasted command reaches an agent of this home."""
-        return shlex.join(
-            ["--agent", agent, *([] if self.server else ["--home", str(self.folder)])]
-        )
+        return shlex.join(self.options(agent))
 
     def has_lock(self, name: str) -> bool:
         """Return whether this lock has ever been taken on this machine."""
