@@ -29,7 +29,7 @@ class ImagePaths:
         if source.is_tree:
             self._roots = [source.location]
         elif root is not None:
-            self._roots = [Location.of(root)]
+            self._roots = [folder.linked(root)]
         else:  # MLLM-CL's paths start with the domain's own folder.
             self._roots = [folder, folder / "images", folder.parent]
         self.locate = lru_cache(2**16)(self._locate)
@@ -48,7 +48,7 @@ class ImagePaths:
             yield from (root / path for root in self._roots)
             return
         if not _WEB.match(path):
-            yield Location.of(path)
+            yield self._folder.linked(path)
         # A path from another machine: its end is looked for under the root, the longest first.
         served = _LABEL_STUDIO.fullmatch(path)
         if served or self._is_given:
@@ -71,6 +71,11 @@ class ImagePaths:
 
     def not_found(self, name: str) -> str:
         path = name.replace("\\", "/")
+        if self._is_outside_the_upload(path):
+            return (
+                f"image outside the upload: {name[:200]}. Give it as a data URL, or upload a zip "
+                "that has the rows and their images"
+            )
         if root := self.root_for(path):
             advice = f"Pass {setting('images', root)} to use the file there"
         elif _WEB.match(path):
@@ -82,6 +87,13 @@ class ImagePaths:
         has_root = self._is_given or not _ABSOLUTE.match(path)
         looked = f" (looked in {self._roots[0]})" if has_root else ""
         return f"image not found: {name[:200]}{looked}. {advice}"
+
+    def _is_outside_the_upload(self, path: str) -> bool:
+        if not self._folder.upload:
+            return False
+        if _ABSOLUTE.match(path):
+            return self.root_for(path) is None
+        return (self._roots[0] / path).is_out_of_reach
 
     def root_for(self, path: str) -> str | None:
         """A folder near the data that, as `data.images`, would find this image."""

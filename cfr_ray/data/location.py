@@ -4,7 +4,7 @@ import io
 import os
 import posixpath
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import IO
 from urllib.parse import quote
@@ -14,6 +14,8 @@ from pyarrow import fs
 
 from cfr_ray.errors import DataError
 
+UPLOAD_FOLDER = "cfr-upload"
+"""What is read from a folder of this name can reach nothing outside that folder."""
 _CLUTTER = {"thumbs.db", "desktop.ini", "__macosx"}
 _REQUEST_BYTES = 2**23
 
@@ -31,13 +33,17 @@ class Location:
     """Empty for this machine's disk."""
     options: str = ""
     """The query of the URI, such as `endpoint_override=…`."""
+    upload: str = field(default="", compare=False, repr=False)
+    """If it was reached from an upload, that folder. Beyond it, nothing exists or opens."""
 
     @classmethod
     def of(cls, uri: str | os.PathLike[str]) -> "Location":
         text = os.fspath(uri).removeprefix("file://")
         scheme, separator, rest = text.partition("://")
         if not separator:
-            return cls(os.path.abspath(os.path.expanduser(text)))
+            path = os.path.abspath(os.path.expanduser(text))
+            above, found, _ = f"{path}/".partition(f"/{UPLOAD_FOLDER}/")
+            return cls(path, upload=f"{above}/{UPLOAD_FOLDER}" if found else "")
         if scheme.lower() in ("http", "https"):
             raise DataError(f"web address: {text} is not fetched. Download it first")
         path, _, options = rest.partition("?")
@@ -52,6 +58,16 @@ class Location:
 
     def __truediv__(self, name: str) -> "Location":
         return self._at(posixpath.normpath(posixpath.join(self.path, name)))
+
+    def linked(self, uri: str) -> "Location":
+        """Return a place that this file names. An upload's files stay within their upload."""
+        return replace(Location.of(uri), upload=self.upload)
+
+    @property
+    def is_out_of_reach(self) -> bool:
+        """Whether an upload has named a place outside itself. An upload holds no links."""
+        is_inside = not self.scheme and f"{self.path}/".startswith(f"{self.upload}/")
+        return bool(self.upload) and not is_inside
 
     @property
     def name(self) -> str:
@@ -72,6 +88,8 @@ class Location:
     @property
     def resolved(self) -> tuple[fs.FileSystem, str]:
         """The file system, and this path as it spells it."""
+        if self.is_out_of_reach:
+            raise PermissionError("it is outside the upload")
         if not self.scheme:
             return _LOCAL, self.path
         top, _, rest = self.path.partition("/")
@@ -138,11 +156,13 @@ class Location:
             system.delete_dir(path)
 
     def _info(self) -> fs.FileInfo:
+        if self.is_out_of_reach:
+            return fs.FileInfo(self.path, fs.FileType.NotFound)
         system, path = self.resolved
         return system.get_file_info(path)
 
     def _at(self, path: str) -> "Location":
-        return Location(path, self.scheme, self.options)
+        return Location(path, self.scheme, self.options, self.upload)
 
 
 _LOCAL = fs.LocalFileSystem()

@@ -15,6 +15,7 @@ from cfr_ray.data.location import Location
 from cfr_ray.errors import DataError
 
 MAX_RATIO, ALWAYS_ALLOWED = 200, 2**28
+MAX_UNPACKED_UPLOAD = 2**32
 _PIECE = 2**22
 _READ_IN_PARTS = (".parquet", ".arrow", ".feather")
 """pyarrow asks for large parts of these, in an order that a buffer would not help."""
@@ -56,6 +57,8 @@ def opened(file: Location) -> Iterator[IO[bytes]]:
                         raise DataError(
                             f"packed too tightly: it grows over {MAX_RATIO} times. Unpack it first"
                         )
+                    if file.upload and unpacked.tell() > MAX_UNPACKED_UPLOAD:
+                        raise DataError(f"too large: it grows over {MAX_UNPACKED_UPLOAD >> 30} GiB")
             except (
                 lzma.LZMAError,
                 zipfile.BadZipFile,
