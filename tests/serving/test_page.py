@@ -4,9 +4,11 @@ import asyncio
 import base64
 import io
 import json
+import random
 import socket
 import threading
 from dataclasses import dataclass, field
+from urllib.parse import urljoin
 
 import httpx2 as httpx
 import pytest
@@ -40,6 +42,7 @@ class Script:
     method: str = "lora"
     key: str | None = None
     domains: tuple = ("bins", "colour")
+    takes: dict = field(default_factory=dict)
     text: str = "blue"
     cfr: dict = field(default_factory=dict)
     ending: str = "stop"
@@ -87,7 +90,10 @@ def stand_in_app():
             return refusal(401, "Send the key.")
         if path == "models":
             merged = {"id": "old", "merged_into": "bins"}
-            return {"data": [*({"id": name} for name in ("auto", "base", *script.domains)), merged]}
+            names = ("auto", "base", *script.domains)
+            return {"data": [*({"id": n, "takes": script.takes.get(n)} for n in names), merged]}
+        if path == "learning":
+            return JSONResponse({"error": {"message": "It is off.", "code": "learning_is_off"}}, 400)
         script.bodies.append(body := await request.json())
         if message := script.refusals.get(body["model"]):
             return refusal(400, message)
@@ -133,9 +139,13 @@ def tab(shared_tab):
     for event, listener in listeners.items():
         shared_tab.on(event, listener)
     yield shared_tab
+    # A page stores its chat as it is left, so clear the tab from a document with no script.
+    shared_tab.unroute_all()
+    if shared_tab.url.startswith("http"):
+        shared_tab.goto(urljoin(shared_tab.url, "playground/page.css"))
+        shared_tab.evaluate("sessionStorage.clear()")
     for event, listener in listeners.items():
         shared_tab.remove_listener(event, listener)
-    shared_tab.unroute_all()
     assert not problems
 
 
@@ -224,6 +234,47 @@ def test_the_domains_are_shown_first_can_be_chosen_and_follow_the_release(visit)
     assert "You chose bins. The router would have chosen colour." in page.inner_text("#route")
     expect(page.locator("#domains")).to_have_text("Known domains: bins, new")
     assert (page.input_value("#model"), page.inner_text("#release")) == ("bins", "Release 3")
+
+
+def test_the_chat_and_the_key_outlast_a_reload_and_earlier_turns_keep_their_confidence(visit):
+    page, script = visit(key="right", takes={"bins": ["text"], "colour": ["image", "text"]})
+    page.fill("#key", "right")
+    choose_image(page, red := tiny.png("red"))
+    ask(page, MARKUP)
+    script.cfr = {"confidence": 0.31}
+    page.select_option("#model", "bins")
+    ask(page, "second")
+    page.fill("#question", "half a thou")
+
+    page.reload()
+    known = "Known domains: bins (takes text), colour (takes an image and text)"
+    expect(page.locator("#domains")).to_have_text(known)
+    assert page.locator(".asked p").all_inner_texts() == [MARKUP, "second"]
+    assert "with 31% confidence" in page.inner_text("#route")
+    assert (page.input_value("#question"), page.input_value("#model")) == ("half a thou", "bins")
+    ask(page, "third")
+    first, *rest = script.messages("bins")
+    assert images_in(first) == [red] and len(rest) == 4
+    shown = page.locator(".confidence:visible").all_inner_texts()
+    assert shown == ["84% confidence", "31% confidence"]
+
+    page.click("#new")
+    page.reload()
+    expect(page.locator("#domains")).to_have_text(known)
+    assert page.locator(".turn").count() == 0
+    assert page.evaluate("localStorage.length") == 0 and not page.context.cookies()
+
+
+def test_an_image_that_the_tab_has_no_room_for_is_marked_after_a_reload(visit):
+    page, script = visit()
+    page.uncheck("#compare")
+    noise = Image.frombytes("RGB", (1000, 1000), random.Random(0).randbytes(3_000_000))
+    choose_files(page, dict.fromkeys(["a.bmp", "b.bmp"], encoded(noise, "BMP")))
+    ask(page, "first")
+    page.reload()
+    assert "Too large to keep" in page.inner_text(".asked li[title='a.bmp']")
+    ask(page, "second")
+    assert len(images_in(script.messages()[0])) == 1
 
 
 def test_the_route_is_told_in_words(visit):

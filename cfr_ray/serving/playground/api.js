@@ -20,9 +20,10 @@ export async function health() {
   return body;
 }
 
+/** Return each model as {id, takes}. */
 export async function models(key) {
   const {data} = await json(await call("v1/models", key));
-  return data.filter(model => !model.merged_into).map(model => model.id);
+  return data.filter(model => !model.merged_into);
 }
 
 export async function classify(model, image, key, signal) {
@@ -41,6 +42,55 @@ export async function inbox(key) {
 /** A logged image, as a data: URI. */
 export async function loggedImage(name, key) {
   return (await json(await call(`v1/inbox/images/${name}`, key))).uri;
+}
+
+/** Return the latest jobs, the domains, and the numbers of the champion and the challenger. */
+export async function learning(key) {
+  return json(await call("v1/learning", key));
+}
+
+export async function learnCorrections(domain, key) {
+  await call("v1/learning/corrections", key, {domain});
+}
+
+export async function learnRequests(domain, requests, key) {
+  await call("v1/learning/requests", key, {domain, requests: requests.map(({id, index}) => ({id, index}))});
+}
+
+/** Upload the files and make their job. If that fails, the uploads are deleted. */
+export async function learnFile(domain, rows, tests, extend, key) {
+  const ids = [];
+  try {
+    for (const file of tests ? [rows, tests] : [rows]) ids.push(await upload(file, key));
+    const [training_file, validation_file] = ids;
+    await call("v1/fine_tuning/jobs", key, {model: extend ? domain : "base", suffix: domain, training_file, validation_file});
+  } catch (error) {
+    await Promise.allSettled(ids.map(id => send(`v1/files/${id}`, key, {method: "DELETE"})));
+    throw error;
+  }
+}
+
+async function upload(file, key) {
+  await file.slice(0, 1).arrayBuffer().catch(() => {
+    throw new Error(`${file.name} cannot be read. If it has changed, choose it again. If it is a folder, zip it.`);
+  });
+  const body = new FormData();
+  body.append("purpose", "fine-tune");
+  body.append("file", file);
+  return (await json(await send("v1/files", key, {method: "POST", body}))).id;
+}
+
+export async function cancelJob(id, key) {
+  await call(`v1/fine_tuning/jobs/${id}/cancel`, key, {});
+}
+
+export async function outcome(id, key) {
+  return json(await call(`v1/learning/jobs/${id}`, key));
+}
+
+/** `action` is "promote" or "rollback". The server refuses it if either alias has moved since. */
+export async function moveRelease(action, {release, champion, challenger}, key) {
+  await call(`v1/learning/${action}`, key, {release, champion, challenger});
 }
 
 /** Yield each chunk of a streamed chat completion. */
@@ -64,23 +114,30 @@ export async function* chat(model, messages, force, key, signal) {
   }
 }
 
-async function call(path, key, fields, signal) {
-  const options = {headers: authorization(key), signal};
+/** Send a GET, or a POST of `fields`. An error from the server has its `status` and `code`. */
+export async function call(path, key, fields, signal) {
+  const options = {signal};
   if (fields) {
     options.method = "POST";
     options.body = new Blob([JSON.stringify(fields)], {type: "application/json"});
     if (options.body.size > MAX_BODY_BYTES) throw new Error(TOO_LARGE);
   }
-  const response = await reach(path, options);
-  if (!response.ok) throw await refusal(response, key);
-  return response;
+  return send(path, key, options);
+}
+
+async function send(path, key, options) {
+  const response = await reach(path, {...options, headers: authorization(key)});
+  if (response.ok) return response;
+  const {message, code} = (await response.json().catch(() => null))?.error ?? {};
+  const {status} = response;
+  throw Object.assign(refusal(status, message, key, options.body instanceof FormData), {status, code});
 }
 
 function reach(path, options) {
   return fetch(path, options).catch(() => { throw new Error(GONE); });
 }
 
-function json(response) {
+export function json(response) {
   return response.json().catch(() => { throw new Error(BROKEN); });
 }
 
@@ -94,17 +151,16 @@ function authorization(key) {
   return key ? {Authorization: `Bearer ${key}`} : {};
 }
 
-async function refusal(response, key) {
-  if (response.status === 401) {
+function refusal(status, message, key, isUpload) {
+  if (status === 401) {
     return new KeyError(key
       ? "The server refused this API key. Check it, and type it again."
       : "This server needs an API key. Type it at the top of the page.");
   }
-  if (response.status === 413) return new Error(TOO_LARGE);
-  const message = (await response.json().catch(() => null))?.error?.message;
+  if (status === 413 && !isUpload) return new Error(TOO_LARGE);
   if (message) return new Error(sentence(message));
   // The reply is not ours, so it comes from a proxy.
-  return new Error(response.status >= 502 ? GONE : `The request failed with status ${response.status}.`);
+  return new Error(status >= 502 ? GONE : `The request failed with status ${status}.`);
 }
 
 /** The server's messages may begin in lower case. A parameter's name is left as it is. */

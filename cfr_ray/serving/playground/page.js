@@ -3,13 +3,22 @@
 import * as api from "./api.js";
 import {offerFeedback} from "./feedback.js";
 import {readImage} from "./images.js";
+import {Learning} from "./learn.js";
+import {keep, keepKey, recall} from "./tab.js";
 import {Turn, create, thumbnail, userMessage} from "./turn.js";
 
 const TYPING_PAUSE_MS = 300;
+const HOW_TO_BEGIN = {
+  on: "Drop a file of examples on this page, name the domain, and press Learn.",
+  off: "To teach it from this page, start the server again with --learn.",
+  forbidden: "Teaching it needs an API key with the scope learn.",
+};
 const $ = id => document.getElementById(id);
 const key = () => $("key").value.trim();
 
 const server = {classifies: false, release: null, models: null, logs: false};
+const learning = new Learning($("learning"), key, lookUpServer);
+let wantedModel = null; // The choice from before a reload, until the models are known.
 let images = []; // For the next question.
 let earlier = []; // The answered turns, which are sent with the next question.
 let latest = null; // The turn whose results are shown in full.
@@ -41,13 +50,14 @@ async function lookUpServer() {
     $("logged").hidden = !log;
     showMode(method === "lear");
     showRelease(canary && canary === server.release ? canary : release);
-    const models = await api.models(key());
+    const [models] = await Promise.all([api.models(key()), learning.refresh()]);
     if (lookup === lookups) showModels(models);
   } catch (error) {
     if (lookup !== lookups) return;
     server.models = null;
     $("domains").textContent = error.message;
-    if (error instanceof api.KeyError) $("key").hidden = false;
+    $("begin").hidden = true;
+    if (error instanceof api.KeyError || error.status === 403) $("key").hidden = false;
   }
 }
 
@@ -64,14 +74,25 @@ function showRelease(release) {
   $("release").textContent = release ? `Release ${release}` : "No replica is ready";
 }
 
-function showModels(models) {
-  server.models = models;
+function showModels(listed) {
+  const models = server.models = listed.map(model => model.id);
   const names = new Map([["auto", "Chosen by the router"], ["base", "None: the plain backbone"]]);
-  const domains = models.filter(model => !names.has(model));
+  const domains = listed.filter(model => !names.has(model.id)).map(described);
   $("domains").textContent = domains.length ? `Known domains: ${domains.join(", ")}` : "No domain has been learned.";
-  const chosen = $("model").value;
+  $("begin").hidden = domains.length > 0;
+  $("begin-how").textContent = HOW_TO_BEGIN[learning.state];
+  // A key that may only ask has no use for a word about learning.
+  $("learning").hidden = learning.state !== "on";
+  const chosen = wantedModel ?? $("model").value;
+  wantedModel = null;
   $("model").replaceChildren(...models.map(model => new Option(names.get(model) ?? model, model)));
   $("model").value = models.includes(chosen) ? chosen : "auto";
+  earlier.filter(turn => turn.routed.element.querySelector(".feedback").hidden).forEach(askForFeedback);
+}
+
+/** Return a domain's name, with what a request to it must have. */
+function described({id, takes}) {
+  return takes ? `${id} (takes ${takes.map(kind => kind === "image" ? "an image" : kind).join(" and ")})` : id;
 }
 
 // Images
@@ -146,6 +167,7 @@ async function ask() {
     if (!signal.aborted) showError(error);
   } finally {
     setRunning(null);
+    keepChat();
   }
 }
 
@@ -251,7 +273,40 @@ function newChat() {
   $("turns").replaceChildren();
   say("error", "");
   setRunning(null);
+  keepChat();
   $("question").focus();
+}
+
+// The chat lasts for the tab's life
+
+/** If the tab has no room for the images, they are left out, the oldest first. */
+function keepChat() {
+  const unanswered = running && !earlier.includes(latest) ? latest?.question : null;
+  const draft = {
+    text: [unanswered?.text, $("question").value].filter(Boolean).join("\n"),
+    images: [...new Set([...unanswered?.images ?? [], ...images])],
+  };
+  const turns = earlier.map(turn => turn.stored);
+  const chat = structuredClone({turns, draft, system: $("system").value, model: wantedModel ?? $("model").value});
+  const kept = [...chat.turns.map(turn => turn.question), chat.draft].flatMap(question => question.images);
+  while (!keep("chat", chat) && kept.length) kept.shift().uri = null;
+}
+
+function restoreChat() {
+  const chat = recall("chat");
+  if (!chat) return;
+  earlier = chat.turns.map(Turn.restored);
+  latest = earlier.at(-1) ?? null;
+  earlier.slice(0, -1).forEach(turn => turn.markEarlier());
+  $("turns").append(...earlier.map(turn => turn.element));
+  $("question").value = chat.draft.text;
+  setImages(chat.draft.images.filter(image => image.uri));
+  const lost = chat.draft.images.filter(image => !image.uri);
+  say("error", lost.map(image => `${image.name} was too large to keep. Add it again.`).join("\n"));
+  $("system").value = chat.system;
+  $("system").parentElement.open = Boolean(chat.system);
+  wantedModel = chat.model;
+  setRunning(null);
 }
 
 // Controls
@@ -278,12 +333,15 @@ $("file").onchange = event => {
   queueImages(event.target.files);
   event.target.value = ""; // So that the same file can be chosen again.
 };
-document.ondragover = event => event.preventDefault();
 document.ondrop = event => {
+  if (learning.takes(event)) return;
   if (event.target instanceof HTMLTextAreaElement && !event.dataTransfer.files.length) return;
   event.preventDefault();
   queueImages(event.dataTransfer.files);
 };
 document.onpaste = event => queueImages(event.clipboardData.files);
+window.onpagehide = keepChat;
 
+keepKey($("key"));
+restoreChat();
 lookUpServer();

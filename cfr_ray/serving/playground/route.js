@@ -27,6 +27,12 @@ export function describe(cfr, model, finished) {
   return finished ? `${choice} ${source} answered${confidence(cfr)}${alternatives(cfr.alternatives?.slice(1))}${toCheck(cfr.fields)}` : choice;
 }
 
+/** What an earlier turn keeps of `describe`. */
+export function briefConfidence({expert, confidence: chance}) {
+  if (!expert) return "";
+  return typeof chance === "number" ? `${percent(chance)} confidence` : "No estimate of confidence";
+}
+
 /** The scores rank the domains against each other, so one is high even when none fits. */
 export function scoresMislead(cfr) {
   return cfr.familiarity < 0;

@@ -19,8 +19,23 @@ export class Turn {
     return [userMessage(this.question), {role: "assistant", content: this.routed.text.trim()}];
   }
 
+  /** The turn as plain data, from which `restored` makes it again. */
+  get stored() {
+    const {question, model, cfr, finished} = this;
+    return {question, model, cfr, finished, routed: this.routed.stored, plain: this.plain.stored};
+  }
+
+  static restored({question, model, cfr, finished, routed, plain}) {
+    const turn = new Turn(question, model);
+    turn.routed.restore(routed);
+    turn.plain.restore(plain);
+    if (cfr) turn.showRoute(cfr, finished);
+    return turn;
+  }
+
   showRoute(cfr, finished) {
-    this.expert = cfr.expert;
+    Object.assign(this, {cfr, finished, expert: cfr.expert});
+    this.#part(".confidence").textContent = finished ? route.briefConfidence(cfr) : "";
     this.#part(".routed h2").textContent = route.heading(cfr, this.model);
     this.#part(".route").hidden = false;
     this.#part(".route p").textContent = route.describe(cfr, this.model, finished);
@@ -38,7 +53,7 @@ export class Turn {
     this.#part(".classes .bars").replaceChildren(...bars(pairs, labels[0]?.label, route.percent));
   }
 
-  /** Keep the question and its answer, and clear the rest, which could be taken for a new result. */
+  /** Keep the question, its answer and its confidence. Clear the rest, which could be taken for a new result. */
   markEarlier() {
     this.element.classList.add("earlier");
     for (const each of this.element.querySelectorAll("[id]")) each.removeAttribute("id");
@@ -59,6 +74,19 @@ class Answer {
     return this.output.textContent;
   }
 
+  get stored() {
+    const {hidden, dataset} = this.element;
+    const warnings = [...this.element.querySelector(".warnings").children].map(item => item.textContent);
+    const mark = this.element.querySelector(".mark").textContent;
+    return {hidden, id: dataset.replyId, text: this.text, warnings, mark};
+  }
+
+  restore({hidden, id, text, warnings, mark}) {
+    this.element.hidden = hidden;
+    this.add({id, cfr: {warnings}}, text);
+    if (mark) this.mark(mark);
+  }
+
   /** Take in a reply, or one chunk of a streamed reply. */
   add({id, cfr}, text) {
     if (id) this.element.dataset.replyId = id;
@@ -75,15 +103,16 @@ class Answer {
 }
 
 export function userMessage({text, images}) {
-  const content = images.map(image => ({type: "image_url", image_url: {url: image.uri}}));
-  if (text) content.push({type: "text", text});
+  const content = images.filter(image => image.uri).map(image => ({type: "image_url", image_url: {url: image.uri}}));
+  if (text || !content.length) content.push({type: "text", text: text || "(an image)"});
   return {role: "user", content};
 }
 
 export function thumbnail({name, uri, format, viewable}) {
-  const picture = viewable
+  const why = uri ? `${format}\nNo preview` : "Too large to keep: no longer sent";
+  const picture = viewable && uri
     ? create("img", {src: uri, alt: name})
-    : create("span", {className: "placeholder", textContent: `${format}\nNo preview\n${name}`});
+    : create("span", {className: "placeholder", textContent: `${why}\n${name}`});
   return create("li", {title: name}, picture);
 }
 
