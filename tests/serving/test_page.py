@@ -93,7 +93,7 @@ def stand_in_app():
             names = ("auto", "base", *script.domains)
             return {"data": [*({"id": n, "takes": script.takes.get(n)} for n in names), merged]}
         if path == "learning":
-            return JSONResponse({"error": {"message": "It is off.", "code": "learning_is_off"}}, 400)
+            return JSONResponse({"error": {"message": "Off.", "code": "learning_is_off"}}, 400)
         script.bodies.append(body := await request.json())
         if message := script.refusals.get(body["model"]):
             return refusal(400, message)
