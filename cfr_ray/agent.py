@@ -43,6 +43,7 @@ from cfr_ray.results import (
     Upgraded,
 )
 from cfr_ray.runtime.progress import Progress
+from cfr_ray.workflows.advice import advises_for_itself
 from cfr_ray.workflows.inputs import Data, Inputs
 from cfr_ray.workflows.schema import Schema, constraint_of
 
@@ -56,6 +57,7 @@ if TYPE_CHECKING:
 StrPath = str | os.PathLike[str]
 
 
+@advises_for_itself
 class Agent:
     """One backbone and all that it has learned.
 
@@ -217,7 +219,7 @@ class Agent:
                 return predictor.write(files, Location.of(out), expert, route_only=route_only)
             rows = list(predictor.answers(files, expert, route_only=route_only))
         for warning in predictor.progress.warnings:
-            warnings.warn(warning, stacklevel=2)
+            warnings.warn(warning, stacklevel=3)
         return rows
 
     def serve(
@@ -415,7 +417,7 @@ class Agent:
         if rows is not None:
             return self._forget_rows(name, rows, overrides, purge=purge)
         if overrides:
-            raise InputError("`cfr forget` takes --set only with --rows.")
+            raise InputError("`forget` takes --set only with --rows.")
         from cfr_ray.registry.review import Verdict
         from cfr_ray.workflows.purge.steps import delete_domain
         from cfr_ray.workflows.revise import forget

@@ -31,7 +31,8 @@ class Encoded:
     unseen: dict[bytes, Any] = field(default_factory=dict)
     """By digest, the pixels of the images that have not been through the vision tower yet."""
     raw: bool = False
-    """As in `Sample`."""
+    """As in `Sample`, like `cache_salt`."""
+    cache_salt: str = ""
 
 
 class RowReader(Protocol):

@@ -82,6 +82,8 @@ class Sample:
     """Whether the one turn's text is the whole prompt, with no chat template."""
     reply: Turn | None = None
     """The turn to learn, where it calls tools. The first answer then spells it as text."""
+    cache_salt: str = ""
+    """A server shares cached prefixes and images only between samples with the same salt."""
 
     @property
     def question(self) -> str:

@@ -1,6 +1,7 @@
 """An agent's API keys, as tags of its registered model. Only their hashes are stored."""
 
 import hashlib
+import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, get_args
@@ -16,6 +17,8 @@ Scope = Literal["ask", "feedback", "learn", "admin"]
 SCOPES: tuple[Scope, ...] = get_args(Scope)
 FRESH_SECONDS = 1.0
 """The longest that a server goes by the keys that it last read, while MLflow answers."""
+KEY_PATTERN = r"cfr-key-[0-9a-f]{48}"
+"""What every stored key looks like, so that a log can leave it out without knowing it."""
 _KEY_TAG = "cfr.key."
 _REQUIRED_TAG = "cfr.keys_required"
 """It outlasts the last key, so that removing that key does not open a server."""
@@ -39,6 +42,19 @@ class KeyRing:
     """Whether callers need a key, even if none is left."""
     damaged: tuple[str, ...] = ()
     """The names of keys whose tags cannot be read. They open nothing."""
+
+
+def new_key() -> str:
+    return f"cfr-key-{secrets.token_hex(24)}"
+
+
+def user_secret(registry: "Registry") -> str:
+    """Return the secret of the log's `user` hashes.
+
+    It is derived from a random id that the agent has for life, and that only MLflow's readers know.
+    So a server needs no right to write, and two that start together agree.
+    """
+    return hashlib.sha256(f"users {registry.artifacts_run}".encode()).hexdigest()
 
 
 def key_hash(key: str) -> str:

@@ -97,7 +97,9 @@ class Dispatcher:
             raise updates
         for update in updates:
             if update.finish_reason and not question.route_only:
-                self.metrics.answered(update, is_routed=question.expert == AUTO)
+                self.metrics.answered(
+                    update, is_routed=question.expert == AUTO, key=question.key_name
+                )
         return updates
 
 

@@ -35,7 +35,7 @@ def check_keyless_caller(request: Request, *, allow_open: bool) -> None:
     # `serve deploy` chooses the host itself, so look at the address that the request came to.
     if not (allow_open or is_loopback((request.scope.get("server") or [""])[0])):
         message = (
-            f"Beyond loopback, the server needs a key from `cfr keys add`, {KEY_VARIABLE} or "
+            f"Beyond loopback, the server needs a key from `keys add`, {KEY_VARIABLE} or "
             "serve.allow_no_key."
         )
         raise ApiError(403, "no_api_key_set", message)
@@ -51,7 +51,7 @@ def check_local_caller(request: Request) -> None:
     hosts = ((request.scope.get("server") or [""])[0], request.url.hostname or "")
     is_proxied = any(name in request.headers for name in _PROXY_HEADERS)
     if is_proxied or not (all(map(is_loopback, hosts)) and is_same_origin(request.headers)):
-        message = f"Beyond loopback, this needs a key from `cfr keys add`, or {KEY_VARIABLE}."
+        message = f"Beyond loopback, this needs a key from `keys add`, or {KEY_VARIABLE}."
         raise ApiError(403, "no_api_key_set", message)
 
 

@@ -1,6 +1,7 @@
 """Prometheus metrics: requests as the ingress sees them, and batches as the replicas do."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import prometheus_client as prometheus
 from prometheus_client.core import (
@@ -20,6 +21,14 @@ _CONFIDENCES = (0.1, 0.3, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
 _REMEMBERED_VERDICTS = 10_000
 
 
+@dataclass(frozen=True)
+class _Collected:
+    families: Sequence[Metric]
+
+    def collect(self) -> Sequence[Metric]:
+        return self.families
+
+
 class Metrics:
     def __init__(self) -> None:
         self._registry = registry = prometheus.CollectorRegistry()
@@ -32,6 +41,12 @@ class Metrics:
         )
         self.key_requests = prometheus.Counter(
             "cfr_key_requests", "Requests sent with a key.", ["key"], registry=registry
+        )
+        self.key_errors = prometheus.Counter(
+            "cfr_key_errors", "Of a key's requests.", ["key", "status"], registry=registry
+        )
+        self._key_tokens = prometheus.Counter(
+            "cfr_key_tokens", "Of a key's answers.", ["key", "kind"], registry=registry
         )
         self._first_token, self._routing = (
             prometheus.Histogram(name, meaning, buckets=_SECONDS, registry=registry)
@@ -60,7 +75,7 @@ class Metrics:
         self._dropped: int | None = None
         registry.register(self)
 
-    def answered(self, update: Update, *, is_routed: bool) -> None:
+    def answered(self, update: Update, *, is_routed: bool, key: str | None = None) -> None:
         release, confidence = update.cfr["release"], update.cfr["confidence"]
         self._answers.labels(release).inc()
         self._turned_away.labels(release).inc(is_routed and update.cfr["expert"] is None)
@@ -69,6 +84,9 @@ class Metrics:
         self._requests.labels(update.cfr["expert"] or BASE).inc()
         self._first_token.observe(update.first_token_seconds)
         self._routing.observe(update.routing_seconds)
+        if key is not None:
+            self._key_tokens.labels(key, "prompt").inc(update.prompt_tokens)
+            self._key_tokens.labels(key, "completion").inc(update.completion_tokens)
 
     def judged(self, release: int, feedback: Feedback) -> None:
         """A verdict that is sent again counts once."""
@@ -82,6 +100,14 @@ class Metrics:
         """`dropped` is what the log has lost, if there is one."""
         self._replicas, self._dropped = replicas, dropped
         return prometheus.generate_latest(self._registry)
+
+    def render_for(self, key: str) -> bytes:
+        """Return only one key's own counts, since all the others tell of every domain."""
+        counters = (self.key_requests, self.key_errors, self._key_tokens)
+        families = [family for counter in counters for family in counter.collect()]
+        for family in families:
+            family.samples = [each for each in family.samples if each.labels["key"] == key]
+        return prometheus.generate_latest(_Collected(families))
 
     def collect(self) -> Iterator[Metric]:
         replicas = self._replicas

@@ -1,6 +1,6 @@
 """What passes between the ingress and a replica."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,6 +51,9 @@ class Question:
     force: bool = False
     """Let the expert answer, even if the question is unfamiliar or lacks its image."""
     min_confidence: float | None = None
+    key_name: str | None = None
+    domains: frozenset[str] | None = None
+    """Those of the caller's key, if it is limited to some."""
 
 
 @dataclass(frozen=True)
@@ -92,9 +95,13 @@ class ReplicaState:
     """How many steps ran at each batch size."""
     canary: int | None = None
     """The challenger that answers a share of the requests."""
-    canary_experts: tuple[str, ...] = ()
+    canary_experts: Mapping[str, str] = field(default_factory=dict)
+    """From each name that the challenger knows to the domain that answers to it."""
+    need_images: tuple[str, ...] = ()
+    """The domains in which every training row had an image."""
 
-    @property
-    def names(self) -> tuple[str, ...]:
-        """All by which a request may ask for an expert of either release."""
-        return *self.experts, *self.merged_into, *self.canary_experts
+    def names(self, reaches: Callable[[str], bool]) -> set[str]:
+        """Return all by which a caller may ask for an expert of either release."""
+        pairs = [*self.merged_into.items(), *self.canary_experts.items()]
+        pairs += [(name, name) for name in self.experts]
+        return {name for name, domain in pairs if reaches(name) and reaches(domain)}

@@ -16,7 +16,7 @@ from threadpoolctl import threadpool_limits
 from cfr_ray.data.sample import Sample
 from cfr_ray.errors import InputError, NotFoundError
 from cfr_ray.inference.engine import Engine
-from cfr_ray.inference.expert_set import BASE, ExpertSet
+from cfr_ray.inference.expert_set import AUTO, BASE, ExpertSet
 from cfr_ray.inference.request import Request
 from cfr_ray.methods.base import load_method
 from cfr_ray.registry.home import Home
@@ -24,6 +24,7 @@ from cfr_ray.registry.manifest import Release
 from cfr_ray.registry.releases import open_reader
 from cfr_ray.runtime.resources import Workers
 from cfr_ray.serving import canary
+from cfr_ray.serving.access.domain_views import DomainViews
 from cfr_ray.serving.choice import Choice
 from cfr_ray.serving.engine_thread import EngineThread
 from cfr_ray.serving.follower import Follower
@@ -49,6 +50,7 @@ class Replica:
         self._engine = EngineThread(lambda: self._load(workers))
         routing = self._engine.engine.routing
         self._intake = Intake(self._method, routing, workers.threads(), self._settings.backbone)
+        self._views = DomainViews(home, agent)
         self._follower = Follower(open_reader(home, agent), reference, first, self._adopt)
         self._poll_upstream()
         self._deadlines: set[asyncio.Timeout] = set()
@@ -102,7 +104,8 @@ class Replica:
             max(0, len(self._deadlines) - running),
             dict(self._engine.batch_sizes),
             challenger.release if challenger else None,
-            (*challenger.experts, *challenger.merged_into) if challenger else (),
+            _names(challenger) if challenger else {},
+            tuple(expert_set.need_images) if expert_set else (),
         )
 
     async def check_health(self) -> None:
@@ -135,7 +138,8 @@ class Replica:
         try:
             with self._upstream.using(expert_set.release) if self._upstream else nullcontext():
                 async with deadline:
-                    await self._fill(question, expert_set, choices, moved)
+                    reached = await self._views.view(expert_set, question.domains)
+                    await self._fill(question, reached, choices, moved)
             return None
         except Exception as error:
             cause = error.exceptions[0] if isinstance(error, ExceptionGroup) else error
@@ -145,6 +149,10 @@ class Replica:
 
     def _release_for(self, question: Question) -> ExpertSet | None:
         challenger = self._follower.canary
+        if challenger and question.domains is not None and question.expert not in (AUTO, BASE):
+            # A name beyond the key's reach goes where an unknown name does.
+            named = {question.expert, challenger.merged_into.get(question.expert, question.expert)}
+            challenger = challenger if named <= question.domains else None
         if challenger and canary.takes(challenger, question, self._settings.serve.canary):
             return challenger
         return self._follower.expert_set
@@ -233,6 +241,7 @@ class Replica:
 
     def _adopt(self, release: Release, expert_set: ExpertSet) -> ExpertSet:
         """A release of heads alone is served with no backbone. Any other waits for it."""
+        self._views.adopt(release, expert_set)
         self._intake.checks_all |= release.manifest.uses_backbone
         if self._upstream:
             return self._upstream.adopt(release, expert_set)
@@ -241,14 +250,24 @@ class Replica:
         return expert_set
 
     def _follow(self) -> None:
+        self._views.poll(self._served)
         while not self._stopped.wait(self._settings.serve.poll_seconds):
             self._poll_upstream()
             self._follower.poll()
+            self._views.poll(self._served)
+
+    @property
+    def _served(self) -> list[ExpertSet]:
+        return [each for each in (self._follower.expert_set, self._follower.canary) if each]
 
     def _poll_upstream(self) -> None:
         if self._upstream:
-            served = (self._follower.expert_set, self._follower.canary)
-            self._upstream.poll([each.release for each in served if each])
+            self._upstream.poll([each.release for each in self._served])
+
+
+def _names(experts: ExpertSet) -> dict[str, str]:
+    """Return, for each name that a request may give, the domain that answers to it."""
+    return {name: name for name in experts.experts} | dict(experts.merged_into)
 
 
 def _only_labels(request: Request) -> None:

@@ -5,8 +5,8 @@ import io
 import os
 import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 
 from PIL import Image
 
@@ -18,13 +18,17 @@ from cfr_ray.data.pdf import is_pdf
 from cfr_ray.data.sample import Sample, ToolCall
 from cfr_ray.feedback.log import lines
 from cfr_ray.feedback.log.folder import FEEDBACK, REQUESTS, LogFolder
+from cfr_ray.feedback.log.reading import find_request
 from cfr_ray.feedback.log.redaction import redactor
 from cfr_ray.feedback.log.reply_id import ReplyId, new_id, read_id
+from cfr_ray.feedback.log.users import folder_secret, user_hash
 from cfr_ray.feedback.log.writer import Content, LogWriter
+from cfr_ray.serving.access.caller import Caller
 from cfr_ray.serving.guards import KEY_VARIABLE, UPSTREAM_KEY_VARIABLE
 from cfr_ray.serving.protocol import ApiError, Question, Update
 
 _FEEDBACK_SECONDS, _FLUSH_SECONDS = 10, 3
+_REMEMBERED_REPLIES = 10_000
 _SUFFIXES = {"JPEG": "jpg", "MPO": "jpg", "JPEG2000": "jp2"}
 
 
@@ -36,7 +40,11 @@ class Exchange:
     updates: Sequence[Update]
     """All that the caller was sent."""
     key: str | None
-    """The server's key as the caller sent it, in order to keep it out of the log."""
+    """The caller's key, in order to keep it out of the log."""
+    caller: Caller = Caller()
+    arrived: float = field(default_factory=time.time)
+    user_secret: str | None = None
+    """The agent's secret for the hash of `user`, if the server has it."""
 
 
 class RequestLog:
@@ -47,9 +55,17 @@ class RequestLog:
         self.writer = LogWriter(
             LogFolder(Location.of(options.log)), options.log_days, options.log_gb
         )
+        self._askers: dict[str, Caller | None] = {}
+        """Who got the latest replies, which may not have been written yet."""
 
-    def new_id(self, prefix: str, question: Question, first: Update) -> str:
-        return new_id(prefix, self.agent, first.cfr["release"], len(question.samples))
+    def new_id(
+        self, prefix: str, question: Question, first: Update, caller: Caller | None = None
+    ) -> str:
+        identity = new_id(prefix, self.agent, first.cfr["release"], len(question.samples))
+        self._askers[identity] = caller
+        if len(self._askers) > _REMEMBERED_REPLIES:
+            del self._askers[next(iter(self._askers))]
+        return identity
 
     def keep(self, exchange: Exchange) -> None:
         size = sum(map(_size, exchange.question.samples))
@@ -58,29 +74,59 @@ class RequestLog:
     def reply_of(self, identity: str) -> ReplyId:
         """Raises ApiError unless the log has this reply, or soon will."""
         if (reply := read_id(identity, self.agent)) is None:
-            message = f"No logged reply has the id {identity!r:.80}. Send a reply's own id."
-            raise ApiError(404, "reply_not_found", message, "id")
+            raise _no_reply(identity)
         if reply.time + 1 < self.writer.oldest:
             message = "That reply has left the log, under serve.log_days or serve.log_gb."
             raise ApiError(404, "reply_expired", message, "id")
         return reply
 
+    async def require_seen(self, caller: Caller, identity: str, index: int) -> None:
+        """Raise what an unknown id does, unless the caller may see this reply."""
+        if caller.domains is None or self._askers.get(identity) == caller:
+            return
+        asked = self.reply_of(identity).time
+        await self.flushed()
+        try:
+            found = await asyncio.to_thread(
+                find_request, self.writer.folder, identity, index, asked
+            )
+        except OSError:
+            raise ApiError(503, "log_unavailable", "The log cannot be read. Try again.") from None
+        if not (found and caller.sees(found)):
+            raise _no_reply(identity)
+
     async def keep_feedback(self, feedback: lines.Feedback, key: str | None) -> None:
         """Unlike a request, it waits for the disk: whoever gave it must know if it is lost."""
         answer = feedback.answer and _redactor(key)(feedback.answer)
         line = lines.dump_line(feedback.model_copy(update={"answer": answer}))
-        written = asyncio.wrap_future(self.writer.add(FEEDBACK, lambda: (line, {}), len(line)))
+        is_erased = partial(self.writer.erasures.covers_feedback, feedback.id)
+
+        def content() -> Content:
+            return b"" if is_erased() else line, {}
+
+        written = asyncio.wrap_future(self.writer.add(FEEDBACK, content, len(line)))
         await asyncio.wait([written], timeout=_FEEDBACK_SECONDS)
         if not (written.done() and written.result()):
             message = "The feedback was not stored, since the log cannot be written. Send it again."
             raise ApiError(503, "log_unavailable", message)
+        if is_erased():
+            raise _no_reply(feedback.id)
 
     async def flushed(self) -> None:
         """Wait until what has been kept so far can be read, unless the disk is slow."""
         await asyncio.to_thread(self.writer.flush, _FLUSH_SECONDS)
 
+    @cached_property
+    def _folder_secret(self) -> str:
+        return folder_secret(self.writer.folder)
+
     def _content(self, exchange: Exchange, when: float) -> Content:
-        question, clean = exchange.question, _redactor(exchange.key)
+        question, clean, caller = exchange.question, _redactor(exchange.key), exchange.caller
+        user = None
+        if question.user:
+            user = user_hash(exchange.user_secret or self._folder_secret, question.user)
+            if self.writer.erasures.covers_request(exchange.id, user, exchange.arrived):
+                return b"", {}
         answers: dict[int, list[Update]] = {}
         for update in exchange.updates:
             answers.setdefault(update.index, []).append(update)
@@ -100,6 +146,7 @@ class RequestLog:
                 time=when,
                 id=exchange.id,
                 index=index,
+                user=user,
                 path=exchange.path,
                 model=question.expert,
                 turns=_turns(sample, clean),
@@ -113,6 +160,8 @@ class RequestLog:
                 other_answers=tuple(others),
                 models=self._models,
                 features=lines.packed(own[0][0].features),
+                key=caller.name,
+                key_domains=None if caller.domains is None else tuple(sorted(caller.domains)),
             )
             text += lines.dump_line(request)
         return text, images
@@ -122,6 +171,11 @@ def require_log(log: RequestLog | None) -> RequestLog:
     if log is None:
         raise ApiError(404, "no_log", "This server keeps no log. Start it with --log DIR.")
     return log
+
+
+def _no_reply(identity: str) -> ApiError:
+    message = f"No logged reply has the id {identity!r:.80}. Send a reply's own id."
+    return ApiError(404, "reply_not_found", message, "id")
 
 
 def _redactor(key: str | None) -> Callable[[str], str]:

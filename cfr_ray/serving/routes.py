@@ -2,10 +2,11 @@
 
 import asyncio
 import secrets
+import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from fastapi import APIRouter, FastAPI, Request
@@ -21,9 +22,10 @@ from cfr_ray.config.settings import Settings
 from cfr_ray.inference.expert_set import AUTO, BASE
 from cfr_ray.registry.home import Home
 from cfr_ray.serving import guards, playground
+from cfr_ray.serving.access.caller import Caller
 from cfr_ray.serving.access.gate import Gate
 from cfr_ray.serving.access.stored_keys import StoredKeys
-from cfr_ray.serving.api.body import Body, parse
+from cfr_ray.serving.api.body import parse
 from cfr_ray.serving.api.chat import ChatBody
 from cfr_ray.serving.api.classify import ClassifyBody
 from cfr_ray.serving.api.completions import CompletionBody
@@ -33,10 +35,13 @@ from cfr_ray.serving.api.responses import ResponseBody
 from cfr_ray.serving.cross_site import Sites
 from cfr_ray.serving.dispatcher import Dispatcher
 from cfr_ray.serving.inbox_routes import inbox_routes
+from cfr_ray.serving.jobs.queue import JobQueue
 from cfr_ray.serving.metrics import Metrics
 from cfr_ray.serving.protocol import ApiError, Question, ReplicaState, Update, no_release
 from cfr_ray.serving.request_log import Exchange, RequestLog, require_log
 from cfr_ray.serving.uploads import Uploads
+
+Asking = TypeVar("Asking", bound=Generating | ClassifyBody)
 
 
 def http_app(
@@ -47,6 +52,7 @@ def http_app(
     log: RequestLog | None = None,
     home: Home | None = None,
     agent: str | None = None,
+    jobs: JobQueue | None = None,
 ) -> FastAPI:
     """Behind Serve's proxy, give no `prefix`: the proxy passes it with each request.
 
@@ -55,6 +61,7 @@ def http_app(
     stored = StoredKeys(home, agent) if home and agent and not home.is_export else None
     gate = Gate(key_digest, stored, dispatcher.metrics, allow_no_key=settings.serve.allow_no_key)
     app = FastAPI(openapi_url=None)
+    app.state.gate = gate
     if prefix != "/":
         app.add_middleware(_under, prefix)
     sites = Sites(settings.serve.hosts, settings.serve.origins)
@@ -70,7 +77,9 @@ def http_app(
     app.add_middleware(_refusing_other_sites, sites, gate, dispatcher.metrics)
 
     @app.exception_handler(ApiError)
-    async def refuse(_: Request, error: ApiError) -> Response:
+    async def refuse(request: Request, error: ApiError) -> Response:
+        if name := getattr(request.state, "key_name", None):
+            dispatcher.metrics.key_errors.labels(name, error.status).inc()
         return _error_response(error, dispatcher.metrics)
 
     @app.exception_handler(HTTPException)
@@ -89,7 +98,7 @@ def http_app(
     async def health() -> Response:
         states = await dispatcher.recent_states()
         problems = {problem for state in states for problem in state.problems}
-        problems.update(log.writer.problems if log else ())
+        problems.update(log.writer.problems if log else (), gate.problems)
         releases = [state.release for state in states if state.release]
         body = {
             "status": "unavailable" if not releases else "degraded" if problems else "ok",
@@ -104,7 +113,7 @@ def http_app(
 
     api = _api(dispatcher, Uploads(settings.serve.body_seconds), log, gate)
     app.include_router(api)
-    app.include_router(inbox_routes(log, home, key_digest))
+    app.include_router(inbox_routes(log, home, gate))
     app.include_router(playground.router)
     return app
 
@@ -135,30 +144,34 @@ def _under(app: ASGIApp, prefix: str) -> ASGIApp:
 def _api(dispatcher: Dispatcher, uploads: Uploads, log: RequestLog | None, gate: Gate) -> APIRouter:
     api = APIRouter()
 
-    async def body_of(request: Request, kind: type[Body]) -> Body:
-        await gate.admit(request, "ask")
+    async def asked(request: Request, kind: type[Asking]) -> tuple[Asking, Exchange]:
+        """Return the body, and the exchange that it begins, which has no reply yet."""
+        caller, arrived = await gate.admit(request, "ask"), time.time()
         dispatcher.check_room()
-        return parse(kind, await uploads.read(request))
+        body = parse(kind, await uploads.read(request))
+        question, path = _asked_by(caller, body.question()), request.scope["route"].path
+        key = _key_of(caller, request)
+        return body, Exchange("", path, question, (), key, caller, arrived, gate.user_secret)
 
-    def new_id(prefix: str, question: Question, first: Update) -> str:
-        return log.new_id(prefix, question, first) if log else prefix + secrets.token_hex(16)
+    def new_id(prefix: str, exchange: Exchange, first: Update) -> str:
+        if log is None:
+            return prefix + secrets.token_hex(16)
+        return log.new_id(prefix, exchange.question, first, exchange.caller)
 
-    def keep(request: Request, identity: str, question: Question, sent: Sequence[Update]) -> None:
+    def keep(exchange: Exchange, identity: str, sent: Sequence[Update]) -> None:
         if log:
-            key = guards.sent_key(request) if hasattr(request.state, "key_name") else None
-            log.keep(Exchange(identity, request.scope["route"].path, question, sent, key))
+            log.keep(replace(exchange, id=identity, updates=sent))
 
-    async def generate(request: Request, body: Generating) -> Response:
-        question = body.question()
+    async def generate(request: Request, body: Generating, exchange: Exchange) -> Response:
         if not body.stream:
-            whole = await _while_connected(request, dispatcher.whole(question))
-            keep(request, identity := new_id(body.ID_PREFIX, question, whole[0]), question, whole)
+            whole = await _while_connected(request, dispatcher.whole(exchange.question))
+            keep(exchange, identity := new_id(body.ID_PREFIX, exchange, whole[0]), whole)
             return JSONResponse(body.reply(identity, whole))
-        updates = dispatcher.stream(question)
+        updates = dispatcher.stream(exchange.question)
         # Up to here, a refusal can still have its own status.
         first = await _while_connected(request, anext(updates))
-        identity = new_id(body.ID_PREFIX, question, first[0])
-        ended = partial(keep, request, identity, question) if log else None
+        identity = new_id(body.ID_PREFIX, exchange, first[0])
+        ended = partial(keep, exchange, identity) if log else None
         return StreamingResponse(
             body.events(identity, _joined(first, updates, ended)),
             media_type="text/event-stream",
@@ -173,35 +186,33 @@ def _api(dispatcher: Dispatcher, uploads: Uploads, log: RequestLog | None, gate:
             raise no_release(states[0].problems)
         return readout
 
-    async def model_list() -> list[dict[str, Any]]:
-        oldest = min(await ready_states(), key=lambda state: state.release or 0)
-        names = [AUTO, *[BASE] * oldest.has_base, *oldest.experts]
-        models: list[dict[str, Any]] = [{"id": name} for name in names]
-        models += [{"id": name, "merged_into": into} for name, into in oldest.merged_into.items()]
-        return [each | {"object": "model", "created": 0, "owned_by": "cfr-ray"} for each in models]
+    async def model_list(request: Request) -> list[dict[str, Any]]:
+        caller = await gate.admit(request, "ask")
+        return _models(min(await ready_states(), key=lambda state: state.release or 0), caller)
 
     @api.post("/v1/chat/completions")
     async def chat(request: Request) -> Response:
-        return await generate(request, await body_of(request, ChatBody))
+        return await generate(request, *await asked(request, ChatBody))
 
     @api.post("/v1/completions")
     async def completions(request: Request) -> Response:
-        return await generate(request, await body_of(request, CompletionBody))
+        return await generate(request, *await asked(request, CompletionBody))
 
     @api.post("/v1/responses")
     async def responses(request: Request) -> Response:
-        return await generate(request, await body_of(request, ResponseBody))
+        return await generate(request, *await asked(request, ResponseBody))
 
     @api.post("/v1/route")
     async def route(request: Request) -> Response:
-        question = replace((await body_of(request, ChatBody)).question(), route_only=True, n=1)
+        _, exchange = await asked(request, ChatBody)
+        question = replace(exchange.question, route_only=True, n=1)
         return JSONResponse((await dispatcher.whole(question))[0].cfr)
 
     @api.post("/v1/classify")
     async def classify(request: Request) -> Response:
-        body = await body_of(request, ClassifyBody)
-        whole = await dispatcher.whole(question := body.question())
-        keep(request, identity := new_id(body.ID_PREFIX, question, whole[0]), question, whole)
+        body, exchange = await asked(request, ClassifyBody)
+        whole = await dispatcher.whole(exchange.question)
+        keep(exchange, identity := new_id(body.ID_PREFIX, exchange, whole[0]), whole)
         return JSONResponse(body.reply(identity, whole[0]))
 
     @api.post("/v1/feedback")
@@ -210,33 +221,62 @@ def _api(dispatcher: Dispatcher, uploads: Uploads, log: RequestLog | None, gate:
         content, kept = await uploads.read(request), require_log(log)
         body = parse(FeedbackBody, content)
         reply, states = kept.reply_of(body.id), await ready_states() if body.expert else []
-        experts = {name for state in states for name in state.names}
-        said = body.feedback(kept.agent, reply, experts)
-        await kept.keep_feedback(said, guards.sent_key(request) if caller.name else None)
+        await kept.require_seen(caller, body.id, body.index or 0)
+        experts = {name for state in states for name in state.names(caller.reaches)}
+        said = body.feedback(kept.agent, reply, experts).model_copy(update={"key": caller.name})
+        await kept.keep_feedback(said, _key_of(caller, request))
         dispatcher.metrics.judged(reply.release, said)
         return JSONResponse({"id": body.id, "object": "feedback", "release": reply.release})
 
     @api.get("/v1/models")
     async def models(request: Request) -> Response:
-        await gate.admit(request, "ask")
-        return JSONResponse({"object": "list", "data": await model_list()})
+        return JSONResponse({"object": "list", "data": await model_list(request)})
 
     @api.get("/v1/models/{name}")
     async def model(request: Request, name: str) -> Response:
-        await gate.admit(request, "ask")
-        for each in await model_list():
+        for each in await model_list(request):
             if each["id"] == name:
                 return JSONResponse(each)
         raise ApiError(404, "model_not_found", f"No expert is named {name!r:.120}.", "model")
 
     @api.get("/metrics")
     async def metrics(request: Request) -> Response:
-        await gate.admit(request, "admin", is_public=True)
-        states = await dispatcher.states()
-        text = dispatcher.metrics.render(states, log.writer.dropped if log else None)
+        caller = await gate.admit(request, "admin", is_public=True)
+        if caller.name and caller.domains is not None:
+            text = dispatcher.metrics.render_for(caller.name)
+        else:
+            states = await dispatcher.states()
+            text = dispatcher.metrics.render(states, log.writer.dropped if log else None)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     return api
+
+
+def _asked_by(caller: Caller, question: Question) -> Question:
+    """Return the question, held to the caller's domains and to their part of the caches."""
+    samples = tuple(replace(each, cache_salt=caller.cache_salt) for each in question.samples)
+    return replace(question, samples=samples, key_name=caller.name, domains=caller.domains)
+
+
+def _key_of(caller: Caller, request: Request) -> str | None:
+    """On a server with no keys, whatever a client sends as its key is no secret."""
+    return guards.sent_key(request) if caller.name else None
+
+
+def _models(state: ReplicaState, caller: Caller) -> list[dict[str, Any]]:
+    def takes(domain: str) -> list[str]:
+        if not state.has_base:
+            return ["image"]
+        return ["image", "text"] if domain in state.need_images else ["text"]
+
+    models: list[dict[str, Any]] = [{"id": name} for name in (AUTO, *[BASE] * state.has_base)]
+    models += [{"id": name, "takes": takes(name)} for name in state.experts if caller.reaches(name)]
+    models += [
+        {"id": name, "merged_into": into}
+        for name, into in state.merged_into.items()
+        if caller.reaches(name) and caller.reaches(into)
+    ]
+    return [each | {"object": "model", "created": 0, "owned_by": "cfr-ray"} for each in models]
 
 
 async def _while_connected(request: Request, work: Awaitable[list[Update]]) -> list[Update]:

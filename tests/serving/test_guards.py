@@ -10,7 +10,7 @@ from ray.serve import Application
 from cfr_ray import Settings
 from cfr_ray.serving.application import Arguments
 from cfr_ray.serving.dispatcher import Dispatcher
-from cfr_ray.serving.guards import check_caller, key_digest
+from cfr_ray.serving.guards import check_keyless_caller, key_digest
 from cfr_ray.serving.protocol import ApiError
 from cfr_ray.serving.routes import http_app
 
@@ -22,10 +22,10 @@ def arriving_at(address):
 
 
 def test_without_a_key_the_application_answers_on_loopback_only():
-    check_caller(arriving_at("::ffff:127.0.0.1"), None, allow_open=False)
-    check_caller(arriving_at("192.0.2.1"), None, allow_open=True)
+    check_keyless_caller(arriving_at("::ffff:127.0.0.1"), allow_open=False)
+    check_keyless_caller(arriving_at("192.0.2.1"), allow_open=True)
     with pytest.raises(ApiError, match="CFR_API_KEY"):
-        check_caller(arriving_at("192.0.2.1"), None, allow_open=False)
+        check_keyless_caller(arriving_at("192.0.2.1"), allow_open=False)
 
 
 def client_of(key=None, **serve):

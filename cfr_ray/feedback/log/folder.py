@@ -1,19 +1,23 @@
 """The log's files, on a disk or in a bucket.
 
     log.json                       its format
-    requests/TIME-WRITER.jsonl     segments, each of one writer, so that no writer needs a lock
+    requests/TIME-WRITER.jsonl     segments, each of one writer
     feedback/TIME-WRITER.jsonl
     images/SHA256.png              each image once. Its modification time is that of its last use
+    erased/TIME-WRITER.jsonl       a note for each erasure
+    secrets/ID                     for the hash of `user`, where the server has no MLflow
 
 Files with other names are neither read nor deleted.
 """
 
+import fcntl
 import json
 import os
 import re
 import secrets
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -23,7 +27,7 @@ from pyarrow import fs
 from cfr_ray.data.location import Location
 from cfr_ray.feedback.log.lines import FORMAT, IMAGE_NAME
 
-REQUESTS, FEEDBACK, IMAGES = "requests", "feedback", "images"
+REQUESTS, FEEDBACK, IMAGES, ERASED = "requests", "feedback", "images", "erased"
 SEGMENT_SECONDS = 3600
 """The longest that a segment is written to."""
 _MARKER = "log.json"
@@ -55,6 +59,26 @@ class LogFolder:
 
     def exists(self) -> bool:
         return (self.root / _MARKER).is_file() or (self.root / REQUESTS).is_folder()
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """Keep erasing out. Writers do not wait for each other, and a bucket has no lock."""
+        with ExitStack() as stack:
+            if not self.root.scheme:
+                # Where the file system has no locks, it is erasing that fails.
+                with suppress(OSError):
+                    marker = stack.enter_context(open((self.root / _MARKER).path, "rb"))
+                    fcntl.flock(marker, fcntl.LOCK_SH)
+            yield
+
+    @contextmanager
+    def erasing(self) -> Iterator[None]:
+        """Keep the writers of a log on a disk out."""
+        with ExitStack() as stack:
+            if not self.root.scheme:
+                marker = stack.enter_context(open((self.root / _MARKER).path, "ab"))
+                fcntl.flock(marker, fcntl.LOCK_EX)
+            yield
 
     def image(self, name: str) -> Location:
         return self.root / IMAGES / name

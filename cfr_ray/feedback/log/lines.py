@@ -49,6 +49,8 @@ class LoggedRequest(Line, frozen=True):
     id: str
     index: int = 0
     """Which of a completion's prompts it is."""
+    user: str | None = None
+    """A keyed hash of the request's `user`. It comes early, so that a torn line still has it."""
     path: str
     model: str
     """What the caller asked for: `auto`, `base` or a domain."""
@@ -75,8 +77,6 @@ class LoggedRequest(Line, frozen=True):
     """The name of the key that asked."""
     key_domains: tuple[str, ...] | None = None
     """The domains that this key had, if it was limited to some."""
-    user: str | None = None
-    """A keyed hash of the request's `user`."""
 
     @property
     def question(self) -> str:
@@ -98,9 +98,13 @@ class Feedback(Line, frozen=True):
     good: bool | None = None
     key: str | None = None
     """The name of the key that gave it."""
+    replaces: bool = False
+    """Whether it replaces all earlier feedback on the reply. By itself, it withdraws that."""
 
     @property
     def verdict(self) -> str:
+        if self.answer is None and self.expert is None and self.good is None:
+            return "withdrawn"
         return "good" if self.good else "corrected" if self.answer or self.expert else "bad"
 
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from cfr_ray.data.location import Location
-from cfr_ray.feedback.log.folder import FEEDBACK, IMAGES, REQUESTS, LogFolder
+from cfr_ray.feedback.log.folder import ERASED, FEEDBACK, IMAGES, REQUESTS, LogFolder
 
 _LEFT_AFTER_PRUNING = 0.9
 """The share of its size to which a full log is cut, so that the next line does not fill it."""
@@ -23,7 +23,7 @@ def prune(folder: LogFolder, seconds: float, most_bytes: float) -> Pruned:
     """Delete whole files, the oldest first."""
     now, requests = time.time(), folder.files(REQUESTS)
     # Feedback is about earlier requests, so by its last line it outlasts them all.
-    ages = {file: file.changed for file in folder.files(FEEDBACK)}
+    ages = {file: file.changed for file in (*folder.files(FEEDBACK), *folder.files(ERASED))}
     ages |= {file: file.began for file in (*requests, *folder.files(IMAGES))}
     gone = {file for file in ages if file.began < now - seconds}
     size = sum(file.size for file in ages.keys() - gone)

@@ -35,12 +35,24 @@ def read_log(folder: LogFolder, agent: str, models: str, since: float = 0) -> Lo
     """One agent's part of the log, from the time `since`."""
     try:
         if not folder.exists():
-            raise NotFoundError(
-                f"{folder.root} is not a log. Give the DIR of `cfr serve --log DIR`."
-            )
+            raise NotFoundError(f"{folder.root} is not a log. Give the DIR of `serve --log DIR`.")
         return _Reader(folder, agent, models, since).read()
     except OSError as error:
         raise StorageError(f"{folder.root} cannot be read ({error}).") from None
+
+
+def find_request(folder: LogFolder, reply: str, index: int, asked: float) -> LoggedRequest | None:
+    """Return the request behind one reply, whose id was made at the time `asked`."""
+    for file in folder.files(REQUESTS):
+        # A minute's allowance is for a storage whose clock differs from the server's.
+        if file.changed + 60 < asked or file.began > asked + SEGMENT_SECONDS:
+            continue
+        with suppress(FileNotFoundError):
+            for text in file.location.read().split(b"\n"):
+                line = _parsed(text, file.location.name) if reply.encode() in text else None
+                if isinstance(line, LoggedRequest) and (line.id, line.index) == (reply, index):
+                    return line
+    return None
 
 
 class _Reader:

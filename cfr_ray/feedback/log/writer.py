@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 
+from cfr_ray.feedback.log.erasures import Erasures
 from cfr_ray.feedback.log.folder import SEGMENT_SECONDS, LogFolder, Segment
 from cfr_ray.feedback.log.pruning import prune
 
@@ -40,6 +41,8 @@ class LogWriter:
         self.folder, self._seconds, self._most_bytes = folder, days * 86400, gb * 1e9
         self.dropped = 0
         """Requests and feedback that could not be written."""
+        self.erasures = Erasures(folder)
+        """Up to date whenever a job's `make` runs."""
         self._jobs, self._held = deque[_Job](), 0
         self._last: Future[bool] | None = None
         self._lock, self._wake, self._closing = threading.Lock(), threading.Event(), False
@@ -110,11 +113,15 @@ class LogWriter:
         """Write as many jobs as fit their segments. Return whether that was all that waited."""
         taken, waiting = list[_Job](), len(self._jobs)
 
+        @self.folder.writing()
         def write() -> None:
             lines: dict[Segment, bytearray] = {}
             segments = dict[str, Segment]()
             while len(taken) < waiting:
                 taken.append(job := self._jobs.popleft())
+                # In a bucket, an open segment would be written again with its erased lines.
+                if len(taken) == 1 and self.erasures.refresh():
+                    self._segments = {}
                 segment = segments[job.kind] = segments.get(job.kind) or self._segment(job.kind)
                 (text, images), before = job.make(), segment.image_bytes
                 for name, data in images.items():

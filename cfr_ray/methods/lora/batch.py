@@ -114,6 +114,8 @@ class Batch:
         images = row.images or [(os.urandom(16), len(places))] * bool(places)
         for digest, count in images:
             labels[places[0]], places = digest, places[count:]
+        if row.cache_salt:  # A page's key covers all earlier labels, so this sets every page apart.
+            labels[0] = (labels[0], row.cache_salt)
         return labels
 
     def _next_chunks(self, tokens: int) -> tuple[list[_Work], int]:

@@ -22,6 +22,7 @@ from cfr_ray.models.language_model import LanguageModel, image_tensors, images_o
 from cfr_ray.models.read_ahead import read_ahead
 
 if TYPE_CHECKING:
+    from cfr_ray.data.images import Picture
     from cfr_ray.data.sample import Sample
     from cfr_ray.models.prompts.prompter import Prompter
 
@@ -39,7 +40,7 @@ def encode_rows(
     see: Callable[[Mapping[bytes, Pixels]], dict[bytes, Seen]] | None = None,
 ) -> list[Encoded]:
     """Tokenise samples, and run the vision tower, or `see`, once for each distinct image."""
-    pictures = {picture.digest: picture for sample in samples for picture in sample.images}
+    pictures = {digest: picture for sample in samples for digest, picture in _pictures(sample)}
     images = (picture.load() for picture in pictures.values())
     prepared = read_ahead(prompter.pixels, images, batch_size, backbone.device)
     by_digest = zip(pictures, prepared, strict=True)
@@ -56,23 +57,33 @@ def encode_rows(
 
 def tokenised(sample: Sample, prompter: Prompter) -> Encoded:
     """A prompt whose images are still `unseen`."""
-    pictures = {picture.digest: picture for picture in sample.images}
+    pictures = dict(_pictures(sample))
     unseen = {digest: prompter.pixels(picture.load()) for digest, picture in pictures.items()}
     ids = {digest: pixels.ids for digest, pixels in unseen.items()}
     return replace(_row(sample, prompter, ids, answers=False), unseen=unseen)
 
 
+def _pictures(sample: Sample) -> list[tuple[bytes, Picture]]:
+    """Return its images, each with the digest under which it is cached."""
+    return [(picture.digest + sample.cache_salt.encode(), picture) for picture in sample.images]
+
+
 def _row(
     sample: Sample, prompter: Prompter, image_ids: dict[bytes, list[int]], *, answers: bool
 ) -> Encoded:
-    digests = [picture.digest for picture in sample.images]
+    digests = [digest for digest, _ in _pictures(sample)]
     tokens = prompter.tokens(sample, [image_ids[digest] for digest in digests], answers=answers)
     tensors = {"ids": torch.tensor(tokens.ids), "words": torch.tensor(tokens.words)}
     if answers:
         tensors["learned"] = torch.tensor(tokens.learned)
     images = tuple((d, image_ids[d].count(prompter.config.image_token_id)) for d in digests)
     return Encoded(
-        tensors, length=len(tokens.ids), targets=sum(tokens.learned), images=images, raw=sample.raw
+        tensors,
+        length=len(tokens.ids),
+        targets=sum(tokens.learned),
+        images=images,
+        raw=sample.raw,
+        cache_salt=sample.cache_salt,
     )
 
 

@@ -34,6 +34,10 @@ class Gate:
     def problems(self) -> list[str]:
         return self._stored.problems if self._stored else []
 
+    @property
+    def user_secret(self) -> str | None:
+        return self._stored.user_secret if self._stored else None
+
     async def needs_key(self) -> bool:
         return self._needs_key(await self._ring())
 

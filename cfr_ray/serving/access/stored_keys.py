@@ -24,6 +24,8 @@ class StoredKeys:
         self._read_at = self._tried_at = -math.inf
         self._thread = ThreadPoolExecutor(1, "keys")
         self._reading: asyncio.Future[None] | None = None
+        self.user_secret: str | None = None
+        """None until MLflow has been read."""
         self.problems: list[str] = []
         """They are public, so they hold no address or name."""
         self._read(time.monotonic())
@@ -47,6 +49,7 @@ class StoredKeys:
     def _read(self, began: float) -> None:
         try:
             self._ring = keys.read_keys(self._registry)
+            self.user_secret = keys.user_secret(self._registry)
         except Exception as error:
             if not self.problems:
                 logger.warning("The keys cannot be read from MLflow: %s", error)

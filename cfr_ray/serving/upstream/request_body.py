@@ -1,6 +1,7 @@
 """A routed request as the body that vLLM takes."""
 
 import base64
+import hashlib
 import io
 import json
 from contextlib import suppress
@@ -26,6 +27,8 @@ def body_of(request: Request, made: Generation, prompter: Prompter) -> Json:
     assert isinstance(sample, Sample) and sampling.max_tokens
     body = _sampling(sampling, prompter)
     body["max_tokens"] = min(sampling.max_tokens, prompter.limit - made.row.length)
+    if sample.cache_salt:
+        body["cache_salt"] = sample.cache_salt
     rivals = sampling.logprobs
     if rivals is None and has_confidence(request, made) and not is_masked(made):
         rivals = 0
@@ -96,7 +99,10 @@ def _prompt(sample: Sample, made: Generation, prompter: Prompter) -> Json:
     urls = (_data_uri(each, prompter.shaped(each.load())) for each in sample.images)
     for content in (each["content"] for each in messages if isinstance(each["content"], list)):
         for part in (part for part in content if part["type"] == "image"):
-            part.update(type="image_url", image_url={"url": next(urls)})
+            url = next(urls)
+            part.update(type="image_url", image_url={"url": url})
+            if sample.cache_salt:  # vLLM caches an image under its `uuid`, whatever the salt.
+                part["uuid"] = hashlib.sha256((sample.cache_salt + url).encode()).hexdigest()
     body: Json = {"messages": messages, "add_special_tokens": prompter.needs_start_token}
     options = dict(prompter.family.template_options)
     if tools:

@@ -11,7 +11,13 @@ from cfr_ray.inference.runner import Generation
 from cfr_ray.models.prompts.prompter import Prompter
 from cfr_ray.serving.upstream.request_body import Json
 
-_PROMPT_FIELDS = ("add_special_tokens", "chat_template_kwargs", "tools", "tool_choice")
+_PROMPT_FIELDS = (
+    "add_special_tokens",
+    "cache_salt",
+    "chat_template_kwargs",
+    "tools",
+    "tool_choice",
+)
 
 
 class Scoring:
