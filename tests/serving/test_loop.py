@@ -1,4 +1,4 @@
-"""docs/loop.md, run as it is written. Only Ray is left out: the server is in this process."""
+"""The terminal's part of docs/loop.md, run as it is written, with the server in this process."""
 
 import re
 import shlex
@@ -18,7 +18,7 @@ from tests.serving.conftest import SORRY
 from tests.serving.local import serving
 
 PAGE = (Path(__file__).parents[2] / "docs/loop.md").read_text()
-BLOCKS = re.findall(r"```(sh|python)\n(.*?)```", PAGE, re.DOTALL)
+BLOCKS = re.findall(r"```(sh|python)\n(.*?)```", PAGE.split("## From a terminal")[1], re.DOTALL)
 COOKING = {row["question"]: row["answer"] for row in talk.rows("kitchen")}
 
 

@@ -46,12 +46,12 @@ class Comparison:
     """The first of the rows that were right, and no longer are."""
 
 
-def compare(before: Release, after: Release, learned: str, caller: Caller) -> Comparison:
+def compare(before: Release | None, after: Release, learned: str, caller: Caller) -> Comparison:
     """Compare the domains that the caller reaches. The domain that was `learned` comes first."""
     domains = [each for each in after.manifest.domains if caller.reaches(each.name)]
     domains.sort(key=lambda domain: domain.name != learned)
     compared, count, broken = 0, 0, list[BrokenRow]()
-    for old, new in _shared_tests(before, after):
+    for old, new in _shared_tests(before, after) if before else ():
         if not caller.reaches(new.domain):
             continue
         answered = [row for row, each in enumerate(new.outcomes) if each.answer is not None]
@@ -60,7 +60,8 @@ def compare(before: Release, after: Release, learned: str, caller: Caller) -> Co
         count += len(rows)
         if shown := rows[: MOST_BROKEN - len(broken)]:
             broken += _broken_rows(new, shown, caller)
-    accuracy = [_accuracy(before.manifest.domain(each.name), each) for each in domains]
+    earlier = {each.name: each for each in before.manifest.domains} if before else {}
+    accuracy = [_accuracy(earlier.get(each.name), each) for each in domains]
     return Comparison(accuracy, compared, count, broken)
 
 

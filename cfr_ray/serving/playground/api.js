@@ -49,8 +49,9 @@ export async function learning(key) {
   return json(await call("v1/learning", key));
 }
 
-export async function learnCorrections(domain, key) {
-  await call("v1/learning/corrections", key, {domain});
+/** With `newAnswers`, a label that looks like a known one, mistyped, is learned as it is. */
+export async function learnCorrections(domain, key, newAnswers = false) {
+  await call("v1/learning/corrections", key, {domain, new_answers: newAnswers});
 }
 
 export async function learnRequests(domain, requests, key) {

@@ -3,7 +3,7 @@
 import * as api from "./api.js";
 import {create} from "./turn.js";
 
-const TITLES = {queued: "waiting", running: "learning", failed: "failed", cancelled: "cancelled"};
+const TITLES = {validating_files: "waiting", queued: "waiting", running: "learning", failed: "failed", cancelled: "cancelled"};
 
 export class JobCard {
   #outcomeOf = null; // The aliases under which the outcome was read.
@@ -16,9 +16,11 @@ export class JobCard {
     this.status = create("p", {className: "status", role: "status"});
     this.bar = create("progress", {ariaLabel: "Progress"});
     this.cancel = this.#button("Cancel", () => api.cancelJob(id, key()));
+    this.insist = this.#button("These are no typos: learn them as new answers", () => api.learnCorrections(this.job.domain, key(), true));
+    this.warnings = create("ul", {className: "warnings"});
     this.outcome = create("div", {className: "outcome"});
     this.error = create("p", {className: "error", role: "alert"});
-    const parts = [this.status, this.bar, this.cancel, this.outcome, this.error];
+    const parts = [this.status, this.bar, this.warnings, this.cancel, this.insist, this.outcome, this.error];
     this.element = create("details", {className: "job", ontoggle: () => this.#readOutcome()}, this.title, ...parts);
   }
 
@@ -27,10 +29,12 @@ export class JobCard {
     Object.assign(this, {job, releases});
     if (isNewest !== this.#isNewest) this.element.open = isNewest || job.is_active;
     this.#isNewest = isNewest;
-    const state = job.release ? `release ${job.release} ${standing(job.release, releases)}` : TITLES[job.status] ?? "nothing new";
+    const state = job.release ? `release ${job.release} ${standing(job, releases)}` : TITLES[job.status] ?? "nothing new";
     this.title.textContent = `${job.domain}: ${state}`;
     this.status.textContent = job.message;
     this.status.classList.toggle("error", job.status === "failed");
+    this.warnings.replaceChildren(...job.warnings.map(text => create("li", {}, text)));
+    this.insist.hidden = !(job.has_near_misses && isNewest);
     this.bar.hidden = this.cancel.hidden = !job.is_active;
     if (job.progress === null) this.bar.removeAttribute("value");
     else this.bar.value = job.progress;
@@ -80,13 +84,14 @@ export class JobCard {
   }
 }
 
-function standing(release, {champion, challenger, served}) {
+function standing({release, failed_review}, {champion, challenger, served}) {
   if (release === champion) return release === served ? "is live" : `is promoted, and the server still answers from release ${served}`;
   if (release === challenger) return "waits, and is not live";
-  return release > challenger ? "was rolled back" : "has been superseded";
+  if (failed_review) return "failed its review";
+  return release > challenger ? "was rolled back" : "came before the newest";
 }
 
-function figures({accuracy, corrections, broken, broken_count, compared_rows, warnings}) {
+function figures({accuracy, corrections, broken, broken_count, compared_rows}) {
   const percent = value => value === null ? "–" : `${value.toFixed(1)}%`;
   const parts = [
     note(corrections ? `${corrections.fixed} of ${corrections.given} corrections are now answered as given.` : ""),
@@ -103,7 +108,7 @@ function figures({accuracy, corrections, broken, broken_count, compared_rows, wa
       row.expert ?? "none",
     ])));
   }
-  return [...parts, create("ul", {className: "warnings"}, ...warnings.map(text => create("li", {}, text)))];
+  return parts;
 }
 
 function aboutBroken(count, shown, compared) {

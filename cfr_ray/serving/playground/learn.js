@@ -14,6 +14,7 @@ export class Learning {
   /** "on", "off" (the server has no --learn) or "forbidden" (this key may not learn). */
   state = "off";
   #domains = [];
+  #busy = []; // The domains that a job is learning.
   #cards = new Map();
   #lookups = 0; // Counted, so that a slow reply does not replace a later one.
   #pollsForRelease = 0;
@@ -86,6 +87,7 @@ export class Learning {
     this.state = "on";
     this.notice.textContent = "";
     this.#domains = domains;
+    this.#busy = jobs.filter(job => job.is_active).map(job => job.domain);
     this.#cards = new Map(jobs.map(({id}) => [id, this.#cards.get(id) ?? new JobCard(id, this.key, () => this.refresh())]));
     jobs.forEach((job, at) => this.#cards.get(job.id).show(job, {champion, challenger, served}, at === 0));
     const elements = [...this.#cards.values()].map(card => card.element);
@@ -102,7 +104,7 @@ export class Learning {
 
   /** Return whether to try again. A job goes on while the server restarts. */
   #showFailure(error) {
-    const isOff = error.status === 404 || error.code === "learning_is_off";
+    const isOff = error.code === "learning_is_off";
     const isForbidden = error instanceof api.KeyError || error.status === 403;
     this.notice.textContent = isOff || error instanceof api.KeyError ? "" : error.message;
     if (!isOff && !isForbidden) return true;
@@ -155,6 +157,9 @@ export class Learning {
     const start = async () => {
       if (!rows.files.length) throw new Error("Choose a file first.");
       const domain = checkedName(name);
+      await this.refresh(); // Someone else may have taken the name, and a job would replace their domain.
+      if (this.notice.textContent) throw new Error(this.notice.textContent);
+      if (this.#busy.includes(domain)) throw new Error(`${domain} is being learned already. Wait for that job to end.`);
       extending.hidden = !this.#domains.includes(domain);
       if (!extending.hidden && !extend.checked) {
         throw new Error(`A domain is already named ${domain}. Choose another name, or tick the box to add these rows to it.`);
