@@ -25,12 +25,17 @@ from cfr_ray.runtime.ray_session import is_private
 from cfr_ray.runtime.resources import TOKEN_CPUS, Workers, has_cpu_workers, without_gpus
 from cfr_ray.serving.dispatcher import Dispatcher
 from cfr_ray.serving.guards import KEY_VARIABLE, key_digest
+from cfr_ray.serving.jobs.mounting import add_job_routes, start_queue
+from cfr_ray.serving.jobs.queue import JobQueue
+from cfr_ray.serving.jobs.runners import AsRayJob, InOwnProcess, Runner
 from cfr_ray.serving.listener import listen
 from cfr_ray.serving.ray_defaults import listen_on_the_nodes_address_only
 from cfr_ray.serving.replica import Replica
 from cfr_ray.serving.request_log import RequestLog
 from cfr_ray.serving.routes import http_app
 from cfr_ray.serving.uploads import MAX_UPLOADS
+
+_HEAD_NODE = "node:__internal_head__"
 
 
 class Arguments(BaseModel):
@@ -42,6 +47,7 @@ class Arguments(BaseModel):
     release: str = "champion"
     upstream: str | None = None
     log: str | None = None
+    learn: bool = False
     set: dict[str, Any] = {}
 
 
@@ -71,12 +77,18 @@ class Ingress:
         digest: bytes | None,
         address: Address | None,
         prefix: str,
+        runners: tuple[Runner, ...],
     ) -> None:
         _prepare_process()
         self._log = RequestLog(agent, settings) if settings.serve.log else None
         dispatcher = Dispatcher(replicas, settings.serve.max_requests)
         digest = digest or key_digest(os.environ.get(KEY_VARIABLE))
-        self._app = http_app(dispatcher, settings, digest, prefix, self._log, home)
+        self._jobs = JobQueue(home, agent, settings, *runners) if settings.serve.learn else None
+        app = http_app(dispatcher, settings, digest, prefix, self._log, home, agent, self._jobs)
+        add_job_routes(app, self._jobs, settings)
+        if self._jobs:
+            await start_queue(self._jobs, dispatcher)
+        self._app = app
         self._listening = address and listen(self._app, *address)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -84,6 +96,8 @@ class Ingress:
 
     async def __del__(self) -> None:
         """Serve awaits this before it ends the process."""
+        if jobs := getattr(self, "_jobs", None):
+            await asyncio.to_thread(jobs.close)
         if log := getattr(self, "_log", None):
             await asyncio.to_thread(log.writer.close)
 
@@ -94,7 +108,11 @@ def log_settings() -> dict[str, Any]:
 
 def build(arguments: Arguments) -> Any:
     home, agent, reference = Home.find(arguments.home), arguments.agent, arguments.release
-    named = {"serve.upstream": arguments.upstream, "serve.log": arguments.log}
+    named = {
+        "serve.upstream": arguments.upstream,
+        "serve.log": arguments.log,
+        "serve.learn": arguments.learn,
+    }
     overrides = arguments.set | {key: value for key, value in named.items() if value}
     return bind(home, agent, reference, first_release(home, agent, reference, overrides))
 
@@ -108,6 +126,11 @@ def first_release(home: Home, agent: str, reference: str, overrides: dict[str, A
     options = release.manifest.settings.serve
     if options.canary and "serve.canary" in requested.overrides and reference != "champion":
         raise SettingsError("serve.canary: it works only beside the champion, so omit --release.")
+    if options.learn and (home.is_export or reference.isdecimal()):
+        raise SettingsError(
+            "serve.learn: an export or a numbered release never changes, so what a job learns "
+            "would not answer. Serve the champion of a home."
+        )
     if options.log:
         release = release.with_settings(
             RequestedSettings.of(None, {"serve.log": _log(options.log)})
@@ -180,8 +203,20 @@ def bind(
         max_constructor_retry_count=3,
         **common,
     ).bind(home, agent, reference, release, workers)
+    placement: dict[str, Any] = {"num_cpus": 0}
+    if options.learn:  # A Ray job's driver runs on the head, and reads the uploads from its disk.
+        placement["resources"] = {_HEAD_NODE: 0.001}
     ingress = serve.deployment(
-        serve.ingress()(Ingress), name="ingress", ray_actor_options={"num_cpus": 0}, **common
+        serve.ingress()(Ingress), name="ingress", ray_actor_options=placement, **common
     )
     digest = key_digest(os.environ.get(KEY_VARIABLE))
-    return ingress.bind(replicas, home, agent, settings, digest, address, prefix)
+    runners = _job_runners() if options.learn else ()
+    return ingress.bind(replicas, home, agent, settings, digest, address, prefix, runners)
+
+
+def _job_runners() -> tuple[Runner, ...]:
+    """Return where jobs learn and, unless the queue's default will do, where they are checked."""
+    if not is_private():
+        return (AsRayJob(),)
+    # With the ingress's own variables, a job would take the server's Ray for a cluster.
+    return (InOwnProcess(os.environ),) * 2

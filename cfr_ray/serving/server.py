@@ -16,6 +16,7 @@ from ray.serve.exceptions import RayServeException
 from cfr_ray.config.requested import RequestedSettings
 from cfr_ray.errors import CfrError, InputError
 from cfr_ray.registry.home import Home
+from cfr_ray.registry.keys import requires_keys
 from cfr_ray.registry.manifest import Release
 from cfr_ray.runtime.gpu_wait import SHARING, held_by, lacks_room
 from cfr_ray.runtime.ports import free_port
@@ -50,10 +51,12 @@ def running(
     asked = None if route_prefix is None else checked_prefix(route_prefix)
     release = first_release(home, agent, reference, overrides)
     protected = is_loopback(host) or key_digest(os.environ.get(KEY_VARIABLE))
-    if not (protected or release.manifest.settings.serve.allow_no_key):
+    is_allowed = release.manifest.settings.serve.allow_no_key
+    if not (protected or is_allowed or requires_keys(home, agent)):
+        command = home.command(agent, "keys", "add", "NAME")
         raise InputError(
-            f"On {host}, anyone who reaches this machine could use it. Set {KEY_VARIABLE}, or pass "
-            "--allow-no-key."
+            f"On {host}, anyone who reaches this machine could use it. Run `{command}`, set "
+            f"{KEY_VARIABLE}, or pass --allow-no-key."
         )
     if not is_loopback(host):  # The address that is yielded must work, even if it is a name.
         hosts = [*release.manifest.settings.serve.hosts, *[host] * (":" not in host)]

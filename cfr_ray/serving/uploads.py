@@ -1,6 +1,7 @@
 """Reading bodies, within limits on their size, their time and their number."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 
 from fastapi import Request
 from ray.exceptions import TaskCancelledError
@@ -22,30 +23,48 @@ class Uploads:
         self._open = self._held = 0
 
     async def read(self, request: Request) -> bytes:
+        """Return a whole body, of at most `MAX_BODY_BYTES`."""
         too_large = ApiError(413, "body_too_large", f"The body is over {MAX_BODY_BYTES >> 20} MiB.")
-        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        body = bytearray()
+
+        async def take(chunk: bytes) -> None:
+            body.extend(chunk)
+            self._held += len(chunk)
+
+        try:
+            await self.stream(request, take, MAX_BODY_BYTES, too_large)
+            return bytes(body)
+        finally:
+            self._held -= len(body)
+
+    async def stream(
+        self,
+        request: Request,
+        take: Callable[[bytes], Awaitable[None]],
+        limit: int,
+        too_large: ApiError,
+    ) -> None:
+        """Give each piece of a body to `take`. The time that it may take grows with its limit."""
+        if int(request.headers.get("content-length", 0)) > limit:
             raise too_large
-        body, now = bytearray(), asyncio.get_running_loop().time
-        end = now() + _PAUSES_IN_A_BODY * self._pause_seconds
+        size, now = 0, asyncio.get_running_loop().time
+        end = now() + _PAUSES_IN_A_BODY * self._pause_seconds * max(1, limit / MAX_BODY_BYTES)
         self._open += 1
         try:
             self._check_room()
             async with asyncio.timeout(self._pause_seconds) as deadline:
                 async for chunk in request.stream():
-                    body += chunk
-                    self._held += len(chunk)
-                    if len(body) > MAX_BODY_BYTES:
+                    if (size := size + len(chunk)) > limit:
                         raise too_large
+                    await take(chunk)
                     self._check_room()
                     deadline.reschedule(min(end, now() + self._pause_seconds))
-            return bytes(body)
         except TimeoutError:
             raise ApiError(408, "body_timeout", "The body did not arrive in time.") from None
         except (ClientDisconnect, TaskCancelledError):  # Serve's proxy may cancel the transfer.
             raise ApiError(400, "body_cut_short", "The connection closed mid-body.") from None
         finally:
             self._open -= 1
-            self._held -= len(body)
 
     def _check_room(self) -> None:
         if self._open > MAX_UPLOADS or self._held > _MAX_HELD_BYTES:

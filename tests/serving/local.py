@@ -15,9 +15,13 @@ from cfr_ray.runtime.resources import Workers
 from cfr_ray.serving.application import first_release
 from cfr_ray.serving.dispatcher import Dispatcher
 from cfr_ray.serving.guards import key_digest
+from cfr_ray.serving.jobs.mounting import add_job_routes, start_queue
+from cfr_ray.serving.jobs.queue import JobQueue
+from cfr_ray.serving.jobs.runners import Running
 from cfr_ray.serving.replica import Replica
 from cfr_ray.serving.request_log import RequestLog
 from cfr_ray.serving.routes import http_app
+from cfr_ray.workflows.job.steps import run_step
 from tests.processes import wait_until
 
 
@@ -50,22 +54,41 @@ class _Handle:
         return SimpleNamespace(results_async=lambda **options: asyncio.gather(call(), **options))
 
 
+class InThisProcess:
+    """Runs a job's step to its end, on the queue's own thread."""
+
+    @contextmanager
+    def start(self, store, job, step):
+        run_step(store, job.id, step)
+        yield Running(lambda: False, lambda: None)
+
+
 @contextmanager
-def serving(agent, key=None, reference="champion", first=None, **serve):
-    """With `first`, it is a replica that restarts in a server which began with that release."""
+def serving(agent, key=None, reference="champion", first=None, runner=None, **serve):
+    """With `first`, it is a replica that restarts in a server which began with that release.
+
+    With `learn=True`, jobs learn in this process, or by `runner`.
+    """
     home = Home(agent.home)
     release = first or first_release(home, agent.name, reference, {"serve": serve})
     settings = release.manifest.settings
     replica = Replica(home, agent.name, reference, release, Workers(1, 1, 0, 1))
     log = RequestLog(agent.name, settings) if settings.serve.log else None
     dispatcher = Dispatcher(_Handle(replica), settings.serve.max_requests)
-    app = http_app(dispatcher, settings, key_digest(key), "/", log, home)
+    runners = runner or InThisProcess(), InThisProcess()
+    jobs = JobQueue(home, agent.name, settings, *runners) if settings.serve.learn else None
+    app = http_app(dispatcher, settings, key_digest(key), "/", log, home, agent.name, jobs)
+    add_job_routes(app, jobs, settings)
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", timeout_keep_alive=90))
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
 
     async def run():
+        if jobs:
+            await start_queue(jobs, dispatcher)
         await server.serve([listener])
+        if jobs:
+            await asyncio.to_thread(jobs.close)
         await replica.stop()
         if log:
             log.writer.close()
@@ -82,7 +105,7 @@ def serving(agent, key=None, reference="champion", first=None, **serve):
     ):
         try:
             yield SimpleNamespace(
-                url=url, port=port, http=http, openai=client, replica=replica, log=log
+                url=url, port=port, http=http, openai=client, replica=replica, log=log, jobs=jobs
             )
         finally:
             server.should_exit = True

@@ -88,7 +88,7 @@ class JobStore:
 
     def get(self, identity: str) -> Job:
         if (fields := self.folders.read(identity)) is None:
-            raise NotFoundError(f"No job has the id {identity!r:.80}.")
+            raise no_such_job(identity)
         return Job.model_validate(fields)
 
     def all(self) -> list[Job]:
@@ -137,3 +137,7 @@ class JobStore:
 
     def _ending(self, identity: str, step: str) -> Location:
         return Location.of(self.folders.folder(identity) / f"{step}.json")
+
+
+def no_such_job(identity: str) -> NotFoundError:
+    return NotFoundError(f"No job has the id {identity!r:.80}.")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from operator import add
 
+from cfr_ray.config.command_line import cfr_command
 from cfr_ray.data.fields.usage import Usage
 from cfr_ray.data.sources import DomainFiles
 from cfr_ray.registry.champions import finish_interrupted
@@ -41,11 +42,6 @@ from cfr_ray.workflows.learn.release import (
     unchanged_domain,
 )
 from cfr_ray.workflows.learn.trial import with_loras_decided
-
-_KEEPS_ITS_TESTS = (
-    "{} keeps the test rows and scorer that it was learned with. To score others, run "
-    "`cfr evaluate NAME=DATA`."
-)
 
 
 @dataclass(frozen=True)
@@ -115,7 +111,9 @@ def _not_yet_learned(job: Job, domains: Sequence[CheckedDomain]) -> Sequence[Che
             # A run that was killed after its release leaves its checkpoints behind.
             job.checkpoints(domain).delete_folder()
             if domain.tests_differ_from(known):
-                job.warn([_KEEPS_ITS_TESTS.format(domain.name)])
+                command = cfr_command("evaluate", f"{domain.name}=DATA")
+                kept = f"{domain.name} keeps the test rows and scorer that it was learned with."
+                job.warn([f"{kept} To score others, run: {command}"])
     return left
 
 

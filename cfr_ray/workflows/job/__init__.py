@@ -1,0 +1,1 @@
+"""The process of a server's job. Start at `steps.py`."""
