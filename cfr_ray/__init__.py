@@ -45,6 +45,7 @@ if _TYPE_CHECKING:
         Status,
         Upgraded,
     )
+    from cfr_ray.workflows.key_results import Erased, Keys, NewKey
 
 __all__ = [
     "Agent",
@@ -54,13 +55,16 @@ __all__ = [
     "Collected",
     "Comparison",
     "DataError",
+    "Erased",
     "Evaluation",
     "Exported",
     "Forgotten",
     "Inbox",
     "InputError",
+    "Keys",
     "MergeSuggestions",
     "Merged",
+    "NewKey",
     "NotFoundError",
     "Predictions",
     "Released",
@@ -80,6 +84,7 @@ def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'cfr_ray' has no attribute {name!r}")
     kind = "errors" if name.endswith("Error") else "results"
+    kind = "workflows.key_results" if name in ("Erased", "Keys", "NewKey") else kind
     module = {"Agent": "agent", "Settings": "config.settings"}.get(name, kind)
     return getattr(_import_module(f"cfr_ray.{module}"), name)
 

@@ -45,6 +45,7 @@ from cfr_ray.results import (
 from cfr_ray.runtime.progress import Progress
 from cfr_ray.workflows.advice import advises_for_itself
 from cfr_ray.workflows.inputs import Data, Inputs
+from cfr_ray.workflows.key_results import Erased, Keys, NewKey
 from cfr_ray.workflows.schema import Schema, constraint_of
 
 if TYPE_CHECKING:
@@ -273,6 +274,52 @@ class Agent:
 
         folder = None if out is None else Location.of(out)
         return inbox(Location.of(log), self.name, self._release(release), folder, days)
+
+    def erase_user(self, log: StrPath, user: str, *, out: StrPath | None = None) -> Erased:
+        """Delete from a log the requests that gave this `user`, with their images and feedback.
+
+        First, the rows that were learned from them are written for `forget(rows=...)`, to the new
+        folder `out` or else to `./erased-TIME`.
+        """
+        from cfr_ray.workflows.erase.steps import erase_user
+
+        folder = None if out is None else Location.of(out)
+        return erase_user(self._home, self.name, Location.of(log), str(user), folder)
+
+    def add_key(
+        self,
+        name: str,
+        *,
+        scopes: str | Sequence[str] = "ask",
+        domains: str | Sequence[str] | None = None,
+        rate_limit: int | None = None,
+    ) -> NewKey:
+        """Make an API key for this agent's servers. The result has the only copy of it.
+
+        `scopes` are some of ask, feedback, learn and admin. With `domains`, it reaches only those.
+        Either may be one string with commas. `rate_limit` is in requests a minute.
+        """
+        from cfr_ray.workflows.keys import add_key
+
+        return add_key(self._registry, name, scopes, domains, rate_limit)
+
+    def keys(self) -> Keys:
+        """The stored keys' names and limits."""
+        from cfr_ray.workflows.keys import list_keys
+
+        return list_keys(self._registry)
+
+    def remove_key(self, name: str) -> Keys:
+        """End a key, and return those that are left. Removing the last does not open a server."""
+        from cfr_ray.workflows.keys import remove_key
+
+        return remove_key(self._registry, name)
+
+    def turn_keys_off(self) -> Keys:
+        """Let the servers answer with no key again, once every key has been removed."""
+        from cfr_ray.workflows.keys import turn_keys_off
+
+        return turn_keys_off(self._registry)
 
     def evaluate(
         self,

@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Option, Typer, launch
 
 from cfr_ray.agent import Agent
+from cfr_ray.cli.key_commands import keys
 from cfr_ray.cli.options import (
     INTO,
     ConfigOption,
@@ -138,7 +139,7 @@ def predict(
 @command(app)
 def serve(
     agent: Agent,
-    host: Annotated[str, Option(help="Any but loopback needs CFR_API_KEY.")] = "127.0.0.1",
+    host: Annotated[str, Option(help="Any but loopback needs a key.")] = "127.0.0.1",
     port: int = 8000,
     allow_no_key: Annotated[
         bool, Option("--allow-no-key", help="Answer beyond loopback without a key.")
@@ -189,9 +190,20 @@ def inbox(
     ] = None,
     days: Annotated[float | None, Option(metavar="N", help="Read only the last N days.")] = None,
     release: ReleaseOption = "challenger",
+    erase_user: Annotated[
+        str | None,
+        Option(metavar="ID", help="Delete this `user`'s requests, and write the rows learned."),
+    ] = None,
 ) -> Result:
     """Show a log's corrections, doubtful answers, drift, and groups that may be new domains."""
-    return agent.inbox(log, out=out, days=days, release=release)
+    if erase_user is None:
+        return agent.inbox(log, out=out, days=days, release=release)
+    if days is not None or release != "challenger":
+        raise InputError("--erase-user covers the whole log, so it takes no --days or --release.")
+    return agent.erase_user(log, erase_user, out=out)
+
+
+app.add_typer(keys, name="keys")
 
 
 @command(app)

@@ -36,6 +36,7 @@ from cfr_ray.serving.cross_site import Sites
 from cfr_ray.serving.dispatcher import Dispatcher
 from cfr_ray.serving.inbox_routes import inbox_routes
 from cfr_ray.serving.jobs.queue import JobQueue
+from cfr_ray.serving.learning.routes import learning_routes
 from cfr_ray.serving.metrics import Metrics
 from cfr_ray.serving.protocol import ApiError, Question, ReplicaState, Update, no_release
 from cfr_ray.serving.request_log import Exchange, RequestLog, require_log
@@ -111,8 +112,9 @@ def http_app(
         }
         return JSONResponse(body, 200 if releases else 503)
 
-    api = _api(dispatcher, Uploads(settings.serve.body_seconds), log, gate)
-    app.include_router(api)
+    uploads = Uploads(settings.serve.body_seconds)
+    app.include_router(_api(dispatcher, uploads, log, gate))
+    app.include_router(learning_routes(gate, jobs, log, uploads))
     app.include_router(inbox_routes(log, home, gate))
     app.include_router(playground.router)
     return app

@@ -49,7 +49,7 @@ def find_request(folder: LogFolder, reply: str, index: int, asked: float) -> Log
             continue
         with suppress(FileNotFoundError):
             for text in file.location.read().split(b"\n"):
-                line = _parsed(text, file.location.name) if reply.encode() in text else None
+                line = parse_line(text, file.location.name) if reply.encode() in text else None
                 if isinstance(line, LoggedRequest) and (line.id, line.index) == (reply, index):
                     return line
     return None
@@ -119,7 +119,7 @@ class _Reader:
             place = f"{file.location.parent.name}/{file.location.name} line {number}"
             if not text.strip():
                 continue
-            if (line := _parsed(text, place)) is None:
+            if (line := parse_line(text, place)) is None:
                 self._damaged.append(place)
             elif line.agent == self._agent and getattr(line, "models", None) in (
                 None,
@@ -130,7 +130,8 @@ class _Reader:
                 self._others[line.agent] += 1
 
 
-def _parsed(text: bytes, place: str) -> Line | None:
+def parse_line(text: bytes, place: str) -> Line | None:
+    """Return None for a damaged line, and raise StorageError for one of a newer format."""
     line, number = None, FORMAT
     try:
         line = _LINE.validate_json(text)

@@ -1,0 +1,1 @@
+"""`cfr inbox --erase-user`: one person leaves the log. Start at `steps.py`."""
