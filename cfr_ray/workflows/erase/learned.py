@@ -133,7 +133,7 @@ class _Prompts:
         self._known: dict[str, tuple[list[LoggedRequest], Any]] = {}
 
     def read(self, settings: DataSettings) -> tuple[list[LoggedRequest], Any]:
-        """Return the requests that can be read with these settings, and an array of their hashes."""
+        """Return the requests that can be read with these settings, and their hashes."""
         if (key := settings.model_dump_json()) not in self._known:
             rows = Checker(settings).rows([self._source], answers=False)
             self._known[key] = [self._by_id[sample.id] for sample in rows], rows.prompts
