@@ -343,7 +343,7 @@ class Doubtful(Result):
 
 
 class Drift(Result):
-    """Of the distinct requests for which a domain is the nearest. Shares are in percent."""
+    """Of the distinct requests that named a domain or are nearest to it. Shares are in percent."""
 
     requests: int
     far: float | None
@@ -355,9 +355,13 @@ class Drift(Result):
 
 
 class Group(Result):
-    """Requests that are alike, and that no domain takes."""
+    """Requests that are alike, and that no domain knows."""
 
     name: str
+    topic: str
+    """The words that set its requests apart."""
+    domain: str | None
+    """The domain that its requests named, for which it may be a new intent."""
     size: int
     """Its distinct requests."""
     requests: int
@@ -368,6 +372,13 @@ class Group(Result):
     file: str | None = None
     sheet: str | None = None
     """The same rows as `file`, for a spreadsheet."""
+    labelled_file: str | None = None
+    """Only its rows that have an answer, where it may be a new domain."""
+
+
+class NextStep(Result):
+    purpose: str
+    command: str
 
 
 class ReleaseUse(Result):
@@ -396,12 +407,17 @@ class Inbox(Result):
     turned_away: int
     """The distinct requests that still have no domain."""
     groups: list[Group]
+    ungrouped: int
+    """The distinct requests that no domain knows, and that are in no group."""
     labelled: int
     """Requests that were given an answer, and have neither a domain nor a group."""
+    confirmed: int
+    """The distinct requests whose reply was marked right."""
     releases: list[ReleaseUse]
     files: dict[str, str] = {}
     """By domain, the file of its corrections."""
     labelled_file: str | None = None
+    next_steps: list[NextStep] = []
     warnings: list[str] = []
 
 

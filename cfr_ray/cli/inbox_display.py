@@ -1,7 +1,5 @@
 """The inbox as a person reads it."""
 
-from shlex import quote
-
 from cfr_ray.cli.display import say, show, table
 from cfr_ray.results import Inbox
 
@@ -29,7 +27,8 @@ def _inbox(result: Inbox) -> None:
     _domains(result)
     _doubtful(result)
     _groups(result)
-    _next_steps(result)
+    for step in result.next_steps:
+        say(f"\nTo {step.purpose}:\n  {step.command}")
     for warning in result.warnings:
         say(f"Warning: {warning}")
 
@@ -52,6 +51,8 @@ def _domains(result: Inbox) -> None:
         say(f"Unusual requests are unlike their domain. Up to {drift.expected:g}% is normal.")
     if result.learned:
         say(f"Corrections and labels that are already learned: {result.learned:,}.")
+    if result.confirmed:
+        say(f"Replies that were marked right: {result.confirmed:,}.")
 
 
 def _doubtful(result: Inbox) -> None:
@@ -66,31 +67,15 @@ def _doubtful(result: Inbox) -> None:
 
 
 def _groups(result: Inbox) -> None:
-    say(f"\nRequests without a domain: {result.turned_away:,}, with {len(result.groups)} groups.")
-    for group in result.groups[:_MOST_GROUPS]:
-        say(f"  {group.name}: {group.size:,} requests, of which {group.labelled:,} are labelled")
-        for example in group.examples:
+    say(f"\nRequests without a domain: {result.turned_away:,}. Groups: {len(result.groups)}.")
+    for at, group in enumerate(result.groups):
+        within = f" to {group.domain}" if group.domain else ""
+        counts = f"{group.size:,} requests{within}, of which {group.labelled:,} are labelled"
+        say(f"  {group.topic} ({group.name}): {counts}")
+        for example in group.examples if at < _MOST_GROUPS else ():
             say(f"    {_line(example)}")
-    for group in result.groups[_MOST_GROUPS:]:
-        say(f"  {group.name}: {group.size:,} requests, such as: {_line(group.examples[0])}")
-    if result.labelled:
-        say(f"  Labelled, and in no group: {result.labelled:,}")
-
-
-def _next_steps(result: Inbox) -> None:
-    steps = [
-        f"  cfr learn {quote(f'{name}={file}')}{' --extend' * (name in result.drift)}"
-        for name, file in result.files.items()
-    ]
-    if steps:
-        say("\n".join(["\nTo learn the corrections:", *steps]))
-    if file := next((group.sheet or group.file for group in result.groups if group.file), None):
-        say("\nTo learn a group, fill in the answers in its .xlsx or its .jsonl, and name it:")
-        say(f"  cfr learn {quote(f'NAME={file}')}")
-    if result.labelled_file:
-        say(f"\nThe labelled requests that are in no group are in {result.labelled_file}.")
-    if not (steps or file or result.labelled_file) and (result.corrections or result.groups):
-        say("\nTo write these as files for `cfr learn`, pass --out FOLDER.")
+    if result.ungrouped:
+        say(f"  In no group: {result.ungrouped:,}. Labelled, with no domain: {result.labelled:,}")
 
 
 def _line(text: str) -> str:

@@ -38,9 +38,11 @@ class Case:
     """All of it, merged."""
     is_learned: bool = False
     """Whether the newest release has learned the answer that its feedback gives."""
+    named_route: Route | None = None
+    """For a request that named a domain, how the newest release takes it under that name."""
     view: str = "text"
     distance: float = np.nan
-    """From the nearest domain, in `view`."""
+    """From the domain that it `is_for`, in `view`."""
     is_related: bool = False
     """Whether that domain takes it or, having a narrow limit, turns it away though it is near."""
 
@@ -58,10 +60,25 @@ class Case:
         return self.feedback.time if self.feedback else 0
 
     @property
+    def named(self) -> str | None:
+        """The domain that the request asked for, if it named one."""
+        return None if self.request.model in (AUTO, BASE) else self.request.model
+
+    @property
+    def is_for(self) -> str | None:
+        """The domain that it named, or else the nearest one."""
+        return self.named if self.named_route else self.route.nearest
+
+    @property
+    def served_by(self) -> str | None:
+        """The domain that answered it, or that it named in vain."""
+        return self.request.expert or self.named
+
+    @property
     def domain(self) -> str | None:
-        """Where it belongs, by its feedback or else by who answered."""
-        named = self.feedback and self.feedback.expert
-        return None if named == BASE else named or self.request.expert
+        """Where it belongs, by its feedback or else by who served it."""
+        given = self.feedback and self.feedback.expert
+        return None if given == BASE else given or self.served_by
 
     @property
     def answer(self) -> str | None:
@@ -73,9 +90,28 @@ class Case:
         return self.request.model == AUTO and self.request.expert is None
 
     @property
+    def is_taken(self) -> bool:
+        """Whether the domain that it `is_for` would now take it as one of its own."""
+        return self.named_route.familiarity >= 0 if self.named_route else bool(self.route.expert)
+
+    @property
     def is_correction(self) -> bool:
         served = (self.request.expert, self.request.answer)
         return bool(self.domain and self.answer and (self.domain, self.answer) != served)
+
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether its feedback says that the reply was right, or gives the same answer."""
+        if self.answer:
+            return (self.domain, self.answer) == (self.request.expert, self.request.answer)
+        return bool(self.feedback and self.feedback.good)
+
+    @property
+    def is_unfamiliar(self) -> bool:
+        """Whether it named a domain that knows nothing like it, and so may be a new intent."""
+        if not self.named_route or self.domain != self.named:
+            return False
+        return self.named_route.familiarity < 0 and not (self.is_learned or self.is_confirmed)
 
     @property
     def lacks_domain(self) -> bool:
@@ -96,7 +132,7 @@ class Case:
         request, said = self.request, self.feedback
         if said and (self.answer or said.expert == BASE):
             return None
-        if self.domain != request.expert:
+        if said and said.expert and said.expert != request.expert:
             return "needs an answer"
         if said and said.good is not None:
             return None if said.good else "marked wrong"
@@ -115,10 +151,13 @@ def cases_of(log: Log, manifest: Manifest, experts: ExpertSet) -> list[Case]:
     for feedback in log.feedback:
         key = feedback.id, feedback.index
         merged[key] = _merged(merged.get(key), _renamed(feedback, experts))
+        if feedback.verdict == "withdrawn":
+            del merged[key]
     cases = [
         Case(request, _logged_route(request), is_recent, merged.get((request.id, request.index)))
         for is_recent, requests in ((True, log.requests), (False, log.older))
         for request in (_renamed(each, experts) for each in requests)
+        if is_recent or (request.id, request.index) in merged
     ]
     needed = kind_of(experts.router.settings).required_view()
     routable = [c for c in cases if c.request.features and needed in (None, *c.request.features)]
@@ -150,13 +189,15 @@ def _foremost(same: Sequence[Case]) -> Case:
 
 def _renamed(line: _Named, experts: ExpertSet) -> _Named:
     """With the name that its domain has since `cfr merge`."""
-    name = experts.merged_into.get(line.expert or "")
-    return line.model_copy(update={"expert": name}) if name else line
+    names = {field: getattr(line, field, None) for field in ("expert", "model")}
+    merged = experts.merged_into
+    changed = {field: merged[name] for field, name in names.items() if name in merged}
+    return line.model_copy(update=changed) if changed else line
 
 
 def _merged(earlier: Feedback | None, later: Feedback) -> Feedback:
     """Later fields replace earlier ones, and `good` takes back what was said before."""
-    if earlier is None or later.good:
+    if earlier is None or later.good or later.replaces:
         return later
     kept = {name: getattr(later, name) or getattr(earlier, name) for name in ("answer", "expert")}
     return later.model_copy(update=kept)
@@ -170,17 +211,22 @@ def _logged_route(request: LoggedRequest) -> Route:
 def _route(cases: Sequence[Case], experts: ExpertSet) -> None:
     router, features = experts.router, stack([case.request.views() for case in cases])
     routes = experts.route(features)
+    for name in {case.named for case in cases} & experts.experts.keys():
+        own = [case for case in cases if case.named == name]
+        named_routes = experts.route(stack([case.request.views() for case in own]), str(name))
+        for case, route in zip(own, named_routes, strict=True):
+            case.named_route = route
     features = with_earlier_turn(features, np.array([route.leans for route in routes]))
     far = {v: in_view(distances, v, router.arrays, features, len(router.names)) for v in VIEWS}
     for row, (case, route) in enumerate(zip(cases, routes, strict=True)):
         case.route = route
-        if route.nearest:
-            column = router.names.index(route.nearest)
+        if case.is_for:
+            column = router.names.index(case.is_for)
             # As for familiarity, an image decides where both the row and the domain have one.
             case.view = "text" if np.isnan(far["image"][row, column]) else "image"
             case.distance = float(far[case.view][row, column])
             is_near = f"{case.view}.reach" in router.arrays and case.distance < _NEAR
-            case.is_related = bool(route.expert) or is_near
+            case.is_related = case.is_taken or is_near
 
 
 def _learned(written: Sequence[Written], manifest: Manifest) -> Iterator[Written]:
@@ -195,10 +241,11 @@ def _learned(written: Sequence[Written], manifest: Manifest) -> Iterator[Written
 
 def _head_knows(case: Case, experts: ExpertSet) -> bool:
     """Whether a later release's head gives the right answer. The log lacks its view of images."""
-    request, expert = case.request, case.route.expert
+    route = case.named_route if case.named_route and case.domain == case.named else case.route
+    request, expert = case.request, route.expert
     if request.release == experts.release or request.images or not request.features:
         return False
     if case.domain not in (None, expert) or not experts.readout_of(expert).head:
         return False
-    answer = experts.predict(case.route, stack([request.views()])).answer
+    answer = experts.predict(route, stack([request.views()])).answer
     return key_of(answer) == key_of(case.answer or "")

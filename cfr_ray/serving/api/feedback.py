@@ -19,11 +19,12 @@ class FeedbackBody(Fields):
     answer: str | None = Field(None, max_length=MAX_ANSWER_CHARACTERS)
     expert: str | None = None
     good: bool | None = None
+    replace: bool = False
     index: int | None = Field(None, ge=0)
 
     def feedback(self, agent: str, reply: ReplyId, experts: Collection[str]) -> Feedback:
-        if self.answer is None and self.expert is None and self.good is None:
-            raise invalid("good", "give at least one of answer, expert and good")
+        if self.answer is None and self.expert is None and self.good is None and not self.replace:
+            raise invalid("good", "give at least one of answer, expert, good and replace")
         if self.answer is not None and not self.answer.strip():
             raise invalid("answer", "it is empty. Give the right answer, or good: false")
         if self.expert not in (None, BASE, *experts):
@@ -45,4 +46,5 @@ class FeedbackBody(Fields):
             answer=self.answer and self.answer.strip(),
             expert=self.expert,
             good=self.good,
+            replaces=self.replace,
         )
