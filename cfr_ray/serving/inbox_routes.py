@@ -7,6 +7,7 @@ import logging
 import re
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 from fastapi import APIRouter, Request
@@ -69,7 +70,7 @@ def inbox_routes(log: RequestLog | None, home: Home | None, gate: Gate) -> APIRo
         assert home is not None
         found, release = sort(kept, caller)
         # The commands read the whole log, so they are not for a key with domains.
-        commands = Commands(kept.writer.folder.root, release, home.flags(kept.agent))
+        commands = Commands(kept.writer.folder.root, release, partial(home.command, kept.agent))
         body = listing(found, most, commands if caller.domains is None else None)
         return JSONResponse(body, 200, _PRIVATE)
 

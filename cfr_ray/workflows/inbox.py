@@ -2,24 +2,19 @@
 
 import math
 
+from cfr_ray.config.command_line import cfr_command
 from cfr_ray.data.location import Location
 from cfr_ray.errors import InputError
 from cfr_ray.feedback.inbox.commands import Commands, new_folder_name
 from cfr_ray.feedback.inbox.files import UNGROUPED_STEM, InboxFiles, corrections_stem, labelled_stem
 from cfr_ray.feedback.inbox.sorting import CaseGroup, SortedCases, sort_cases
 from cfr_ray.feedback.log.folder import LogFolder
-from cfr_ray.registry.home import Home
 from cfr_ray.registry.manifest import Release
 from cfr_ray.results import Group, Inbox, NextStep
 
 
 def inbox(
-    log: Location,
-    agent: str,
-    release: Release,
-    out: Location | None,
-    days: float | None,
-    home: Home | None = None,
+    log: Location, agent: str, release: Release, out: Location | None, days: float | None
 ) -> Inbox:
     if days is not None and not 0 < days < math.inf:
         raise InputError("--days must be a number above 0.")
@@ -29,14 +24,14 @@ def inbox(
             "give --out another."
         )
     found = sort_cases(LogFolder(log), agent, release, days)
-    commands = Commands(log, release, (home or Home.find()).flags(agent))
+    commands = Commands(log, release, cfr_command)
     if out:
         return _with_files(found, InboxFiles(LogFolder(log), out, agent, release), commands)
     steps = []
     if found.corrections or found.groups or found.ungrouped.labelled:
         options = ["--release", str(release.number), *(["--days", f"{days:g}"] if days else [])]
         command = commands.write_files(new_folder_name(), options)
-        steps.append(NextStep(purpose="write these as files for `cfr learn`", command=command))
+        steps.append(NextStep(purpose="write these as files to learn from", command=command))
     return found.summary().model_copy(update={"next_steps": steps})
 
 

@@ -1,8 +1,7 @@
 """The commands that learn from an inbox, as they can be pasted into a shell."""
 
-import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from cfr_ray.data.location import Location
@@ -16,25 +15,22 @@ _MOST_CORRECTIONS = 1000
 class Commands:
     log: Location
     release: Release
-    flags: str
-    """The `--agent` and `--home` in use, quoted."""
+    spell: Callable[..., str]
+    """Makes a command of its words, with the `--agent` and `--home` in use."""
 
     def write_files(self, out: str, options: Sequence[str] = ()) -> str:
-        return self._line("inbox", str(self.log), "--out", out, *options)
+        return self.spell("inbox", str(self.log), "--out", out, *options)
 
     def learn(self, domain: str, file: str, *options: str) -> str:
         """Return the command that extends this domain, or learns it if it is new."""
         is_known = any(each.name == domain for each in self.release.manifest.domains)
-        return self._line("learn", f"{domain}={file}", *["--extend"] * is_known, *options)
+        return self.spell("learn", f"{domain}={file}", *["--extend"] * is_known, *options)
 
     def learn_corrections(self, domain: str, file: str, count: int) -> str:
         """Past `train.corrections` rows, `learn` would take them for new data."""
         if self.release.manifest.defaults.train.corrections < count <= _MOST_CORRECTIONS:
             return self.learn(domain, file, "--set", f"train.corrections={count}")
         return self.learn(domain, file)
-
-    def _line(self, *arguments: str) -> str:
-        return f"{shlex.join(['cfr', *arguments])} {self.flags}"
 
 
 def new_folder_name() -> str:
