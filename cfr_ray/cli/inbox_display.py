@@ -48,7 +48,7 @@ def _domains(result: Inbox) -> None:
     rows += [[name, n] for name, n in result.corrections.items() if name not in result.drift]
     table(["Domain", "Corrections", "Requests", "Unusual, %", "Turned away, %", "Drifted"], rows)
     for drift in list(result.drift.values())[:1]:
-        say(f"Unusual requests are unlike their domain. Up to {drift.expected:g}% is normal.")
+        say(f"Up to {drift.expected:g}% unusual is normal, and more with unrelated traffic.")
     if result.learned:
         say(f"Corrections and labels that are already learned: {result.learned:,}.")
     if result.confirmed:

@@ -15,6 +15,8 @@ TAIL = 0.1
 _QUANTILE = TAILS.tolist().index(TAIL)
 _TIMES, _BY_CHANCE = 2, 0.01
 _FEWEST_TURNED_AWAY = 10
+_STRAYS_AN_UNRELATED = 0.5
+"""The unusual requests that are put down to other topics, for each that is clearly unrelated."""
 _ROUNDING = 1e-3
 """The log's features have 16 bits."""
 
@@ -33,21 +35,28 @@ def stored_limits(release: Release, known: dict[str, Limits]) -> dict[str, Limit
 
 
 def drift_of(cases: Sequence[Case], limits: Limits) -> Drift:
-    """`cases` are the distinct requests for which the domain is the nearest.
+    """Measure a domain's drift, from the distinct requests that named it or are nearest to it.
 
-    Unrelated ones are left out of `far`, or any stray traffic would show as its drift.
+    Unrelated requests are no sign of drift. Some of them always fall within the domain's limit,
+    where they look unusual, so the test allows for those in proportion to the ones beyond it.
     """
-    taken = [case for case in cases if case.route.expert]
-    measured = [case for case in cases if case.is_related and case.view in limits]
+    related = [case for case in cases if case.is_related]
+    strays = int(_STRAYS_AN_UNRELATED * (len(cases) - len(related)))
+    taken = sum(case.is_taken for case in cases)
+    measured = [case for case in related if case.view in limits]
     far = sum(case.distance > limits[case.view] + _ROUNDING for case in measured)
-    has_moved = far > _TIMES * TAIL * len(measured) and (
-        binom.sf(far - 1, len(measured), TAIL) < _BY_CHANCE
-    )
-    away = len(cases) - len(taken)
+    near_misses = len(related) - taken - strays
+    is_refusing = near_misses >= _FEWEST_TURNED_AWAY and near_misses > taken
     return Drift(
         requests=len(cases),
         far=100 * far / len(measured) if measured else None,
         expected=100 * TAIL,
-        turned_away=100 * away / len(cases) if cases else None,
-        drifted=bool(has_moved or (away >= _FEWEST_TURNED_AWAY and away > len(taken))),
+        turned_away=100 * (len(cases) - taken) / len(cases) if cases else None,
+        drifted=is_refusing or _is_too_many(far - strays, len(measured) - strays),
     )
+
+
+def _is_too_many(far: int, total: int) -> bool:
+    if far <= max(0, _TIMES * TAIL * total):
+        return False
+    return bool(binom.sf(far - 1, total, TAIL) < _BY_CHANCE)

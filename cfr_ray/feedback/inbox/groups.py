@@ -23,7 +23,7 @@ mean distance up to which two clusters join."""
 
 
 def find_groups(cases: Sequence[Case], router: Router) -> list[list[Case]]:
-    """Return the groups. Within each, requests that are alike stand side by side.
+    """The largest first. Within each, requests that are alike stand side by side.
 
     Those with images are grouped by their images, and the others by their last question.
     """
@@ -35,7 +35,7 @@ def find_groups(cases: Sequence[Case], router: Router) -> list[list[Case]]:
             rows = np.stack([views[at][view] for at in own])
             clusters = clusters_of(rows, router.arrays.get(f"{view}.own_centres"))
             groups += [[cases[own[at]] for at in members] for members in clusters]
-    return groups
+    return sorted(groups, key=lambda group: -len(group))[:MOST_GROUPS]
 
 
 def clusters_of(rows: np.ndarray, known: np.ndarray | None) -> list[np.ndarray]:

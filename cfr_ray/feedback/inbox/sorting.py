@@ -9,7 +9,7 @@ from statistics import fmean
 from cfr_ray.errors import InputError
 from cfr_ray.feedback.inbox.cases import Case, cases_of, distinct
 from cfr_ray.feedback.inbox.drift import Limits, drift_of, stored_limits
-from cfr_ray.feedback.inbox.groups import MOST_GROUPED, MOST_GROUPS, find_groups
+from cfr_ray.feedback.inbox.groups import MOST_GROUPED, find_groups
 from cfr_ray.feedback.inbox.topics import Topics, domain_name
 from cfr_ray.feedback.inbox.viewer import Viewer, visible_part
 from cfr_ray.feedback.log.folder import LogFolder
@@ -163,7 +163,7 @@ def _grouped(
         if case in kept:
             by_domain.setdefault(case.domain, []).append(case)
     found = [group for own in by_domain.values() for group in find_groups(own, experts.router)]
-    found = sorted(found, key=lambda group: -len(group))[:MOST_GROUPS]
+    found.sort(key=lambda group: -len(group))
     taken = {*experts.experts, *experts.merged_into}
     groups = []
     for cases in found:

@@ -1,6 +1,8 @@
 // The buttons under an answer, where the server keeps a log.
 
 import * as api from "./api.js";
+import {keep, recall} from "./tab.js";
+import {create} from "./turn.js";
 
 const NO_DOMAIN = "base";
 
@@ -8,37 +10,62 @@ const NO_DOMAIN = "base";
 export function offerFeedback(section, expert, domains, key) {
   const part = selector => section.querySelector(`.feedback ${selector}`);
   const [form, answer, domain, status] = ["form", "textarea", "select", "[role=status]"].map(part);
+  const undo = part(".undo") ?? create("button", {className: "undo", type: "button"}, "Undo");
   const served = expert ?? NO_DOMAIN;
+  const id = section.dataset.replyId;
+  // `saves` has each state of the feedback, the latest last. `draft` is what the form holds.
+  const state = recall(`feedback ${id}`) ?? {saves: [], draft: ""};
+  const store = () => keep(`feedback ${id}`, state);
+  let queue = Promise.resolve();
 
-  async function send(fields, thanks) {
-    try {
-      await api.feedback({id: section.dataset.replyId, ...fields}, key());
-    } catch (error) {
-      Object.assign(status, {textContent: error.message, className: "error"});
-      return false;
-    }
-    part(".right").ariaPressed = String(fields.good);
-    part(".wrong").ariaPressed = String(!fields.good);
-    Object.assign(status, {textContent: thanks, className: "quiet"});
-    return true;
+  function show() {
+    const said = state.saves.at(-1);
+    part(".right").ariaPressed = String(said?.good === true);
+    part(".wrong").ariaPressed = String(said?.good === false);
+    undo.hidden = !said;
+    form.hidden = said?.good !== false || Boolean(said.expert);
+    Object.assign(status, {textContent: thanksFor(said), className: "quiet"});
   }
 
-  fillDomains(domain, domains, served);
-  part(".right").onclick = () => {
-    form.hidden = true;
-    send({good: true}, "Noted.");
-  };
+  /** Send what `change` makes of the saves, after those that are on their way. */
+  function send(change) {
+    queue = queue.then(async () => {
+      const saves = change(state.saves);
+      // Only an undo replaces, so that a reviewer's answer survives a click on Wrong.
+      const replace = saves.length < state.saves.length;
+      if (saves.length === state.saves.length) return;
+      try {
+        await api.feedback({id, ...saves.at(-1), ...replace && {replace}}, key());
+      } catch (error) {
+        Object.assign(status, {textContent: `Not saved. ${error.message}`, className: "error"});
+        return;
+      }
+      state.saves = saves;
+      store();
+      show();
+    });
+  }
+
+  fillDomains(domain, domains, state.saves.findLast(said => said.expert)?.expert ?? served);
+  answer.value = state.draft;
+  status.after(undo);
+  undo.onclick = () => send(saves => saves.slice(0, -1));
+  part(".right").onclick = () => send(saves => saves.at(-1)?.good ? saves : [...saves, {good: true}]);
   part(".wrong").onclick = () => {
     form.hidden = false;
     answer.focus();
-    send({good: false}, "Noted. What would be right?");
+    send(saves => saves.at(-1)?.good === false ? saves : [...saves, {good: false}]);
   };
-  form.onsubmit = async event => {
+  form.onsubmit = event => {
     event.preventDefault();
     const text = answer.value.trim();
     if (!text && domain.value === served) return answer.focus();
-    const fields = {good: false, expert: domain.value, ...text && {answer: text}};
-    form.hidden = await send(fields, "Your correction is in the inbox.");
+    const said = {good: false, expert: domain.value, ...text && {answer: text}};
+    send(saves => [...saves, said]);
+  };
+  answer.oninput = () => {
+    state.draft = answer.value;
+    store();
   };
   answer.onkeydown = event => {
     if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
@@ -46,7 +73,14 @@ export function offerFeedback(section, expert, domains, key) {
       form.requestSubmit();
     }
   };
+  show();
   section.querySelector(".feedback").hidden = false;
+}
+
+function thanksFor(said) {
+  if (!said) return "";
+  if (said.good) return "Noted.";
+  return said.expert ? "Your correction is in the inbox." : "Noted. What would be right?";
 }
 
 /** A canary's expert may not be among the champion's domains. */

@@ -6,7 +6,7 @@ const percent = value => value === null ? "–" : `${Math.round(value)}%`;
 
 export function showFigures(inbox) {
   const domains = Object.entries(inbox.drift);
-  fill("drift", ["Domain", "Corrections", "Requests", "Far", "Turned away"], domains.map(([name, drift]) => ({
+  fill("drift", ["Domain", "Corrections", "Requests", "Unusual", "Turned away"], domains.map(([name, drift]) => ({
     className: drift.drifted ? "drifted" : "",
     cells: [
       drift.drifted ? `${name} (drifted)` : name,
@@ -17,7 +17,7 @@ export function showFigures(inbox) {
     ],
   })));
   document.getElementById("expected").textContent =
-    domains.length ? `Unusual requests are unlike their domain. Up to ${domains[0][1].expected}% is normal.` : "";
+    domains.length ? `Up to ${domains[0][1].expected}% unusual is normal, and more with unrelated traffic.` : "No domain has been learned yet.";
   const header = ["Release", "Requests", "Turned away", "Confidence", "Good", "Bad", "Corrected"];
   fill("releases", header, inbox.releases.map(use => ({
     className: "",
@@ -35,6 +35,7 @@ export function showFigures(inbox) {
 }
 
 function fill(id, header, rows) {
+  document.getElementById(id).hidden = !rows.length;
   document.getElementById(id).replaceChildren(
     create("tr", {}, ...header.map(text => create("th", {}, text))),
     ...rows.map(({className, cells}) => create("tr", {className}, ...cells.map(cell => create("td", {}, `${cell}`)))),
