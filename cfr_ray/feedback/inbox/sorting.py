@@ -17,6 +17,7 @@ from cfr_ray.feedback.log.lines import LoggedRequest, models_digest
 from cfr_ray.feedback.log.reading import read_log
 from cfr_ray.inference.expert_set import ExpertSet
 from cfr_ray.registry.manifest import Release
+from cfr_ray.registry.some_domains import only_domains
 from cfr_ray.results import Doubtful, Drift, Group, Inbox, ReleaseUse
 
 MOST_DOUBTFUL = 200
@@ -106,11 +107,12 @@ def sort_cases(
     viewer: Viewer | None = None,
 ) -> SortedCases:
     """Sort a log against `release`: what it has learned, or now takes, needs nobody."""
+    release = only_domains(release, viewer.domains if viewer else None)
     manifest, experts = release.manifest, release.expert_set()
     since = 0 if days is None else time.time() - days * 86400
     log = read_log(folder, agent, models_digest(manifest.settings), since)
-    if viewer and viewer.domains is not None:
-        log, experts = visible_part(log, viewer), experts.within(viewer.domains)
+    if viewer:
+        log = visible_part(log, viewer)
     everything, warnings = cases_of(log, manifest, experts), log.warnings
     logged = {(request.id, request.index) for request in (*log.requests, *log.older)}
     if lost := {(f.id, f.index) for f in log.feedback} - logged:
