@@ -1,31 +1,46 @@
-"""Feedback, the inbox and its page, on one server that keeps a log."""
+"""Feedback and the inbox, on one server that keeps a log."""
 
 import json
+import re
+import shlex
 import shutil
+from collections import Counter
 from itertools import product
 from pathlib import Path
 
 import httpx2 as httpx
 import openpyxl
 import pytest
-from playwright.sync_api import expect
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from cfr_ray import Agent, InputError, Settings
+from cfr_ray.cli.main import run
 from cfr_ray.data.call_text import spelled
 from cfr_ray.data.checking import Checker
 from cfr_ray.data.finding import find_files
 from cfr_ray.data.image_files import read_image
 from cfr_ray.data.location import Location
 from cfr_ray.data.sample import ToolCall, Turn
+from cfr_ray.feedback.inbox.listing import listing
+from cfr_ray.feedback.inbox.sorting import sort_cases
 from cfr_ray.feedback.log.folder import Segment
+from cfr_ray.feedback.log.lines import dump_line
+from cfr_ray.feedback.log.reply_id import read_id
+from cfr_ray.registry.home import Home
+from cfr_ray.registry.keys import StoredKey, key_hash, new_key, store_key
+from cfr_ray.registry.releases import open_reader
+from cfr_ray.registry.store import Registry
 from cfr_ray.serving.api.chat import ChatBody
-from tests import browser, talk, tiny
+from cfr_ray.serving.api.feedback import FeedbackBody
+from tests import talk, tiny
 from tests.processes import wait_until
 from tests.serving.conftest import KEY, SORRY
 from tests.serving.local import serving
 from tests.serving.test_clients import WAIT
 
 PIN = "I forgot my PIN"
+EGGS = [f"how long do I boil {number} eggs" for number in range(6)]
 CALL = {"id": "c1", "type": "function", "function": {"name": "wait", "arguments": "{}"}}
 WHOLE = {
     "tools": [WAIT],
@@ -248,42 +263,152 @@ def test_a_domain_drifts_when_its_requests_move_away(logged, embedded):
     assert inbox(logged, embedded).drift["bank"].drifted
 
 
-def test_a_person_corrects_and_labels_on_the_pages(logged, embedded, tmp_path):
-    markup = "<b>how</b> long do I boil eggs<img src=x>"
-    for text in [*(f"how long do I boil {n} eggs" for n in range(4)), markup]:
-        ask(logged, text)
-    tell(logged, ask(logged, {"messages": tiny.user("what colour", tiny.png())}), good=False)
-    with browser.page_at(logged.url) as page:
-        errors = []
-        page.on("pageerror", lambda error: errors.append(error))
-        page.fill("#key", KEY)
-        page.uncheck("#compare")
-        browser.ask(page, PIN)
-        page.click(".wrong")
-        page.keyboard.type("lost_card\n")
-        expect(page.locator(".feedback [role=status]")).to_contain_text("in the inbox")
+def test_unrelated_traffic_is_no_drift(logged, embedded):
+    own = [row["question"] for row in talk.rows("bank")[::6]]
+    logged.openai.completions.create(model="auto", prompt=own)
+    for model in ("auto", "bank"):
+        unrelated = [f"{row['question']} {model}" for row in talk.rows("kitchen")[::2]]
+        logged.openai.completions.create(model=model, prompt=unrelated)
+    drift = inbox(logged, embedded).drift
+    assert drift["bank"].requests >= 32 and drift["bank"].turned_away > 50
+    assert not any(each.drifted for each in drift.values())
 
-        page.click("#logged a")
-        page.fill("#key", KEY)
-        expect(page.locator("#place")).to_have_text("Doubtful: 1 of 1 · marked wrong")
-        page.wait_for_selector("#conversation img[src^='data:image/jpeg']")
-        for key in ("g", "r", "ArrowRight", "Enter", "PageDown"):
-            page.keyboard.press(key)
-        expect(page.locator("#answer")).to_have_value("lost_card")
-        page.keyboard.press("PageDown")
-        expect(page.locator("#served")).to_contain_text(SORRY)
-        page.keyboard.type("cook_time")
-        shown = []
-        for key in ("Enter", "Enter", "Enter", "Enter", "Control+Enter"):
-            shown.append(page.inner_text("#conversation").strip())
-            page.keyboard.press(key)
-        assert markup in shown
-        expect(page.locator("#place")).to_contain_text("the end, with 5 saved")
-        page.set_viewport_size({"width": 360, "height": 700})
-        page.click("#refresh")
-        expect(page.locator("#lists")).to_have_text("Doubtful · 0Corrections · 2")
-        assert page.evaluate("document.documentElement.scrollWidth") <= 360 and not errors
-    found = inbox(logged, embedded, out=tmp_path)
-    files = (found.files["bank"], found.files["colour"], found.labelled_file)
-    answers = [sample.answers[0] for file in files for sample in samples(file)]
-    assert answers == ["lost_card", "green", *["cook_time"] * 4]
+
+def test_unfamiliar_requests_to_a_named_domain_form_a_group_of_their_own(logged, embedded):
+    identities = [ask(logged, text, model="bank") for text in EGGS]
+    for number in range(5):
+        ask(logged, f"will it rain in Oslo on day {number}")
+    tell(logged, identities[0], answer="cook_time").raise_for_status()
+    found = inbox(logged, embedded)
+    named, free = found.groups
+    assert (named.domain, named.size, named.labelled, found.corrections) == (
+        "bank",
+        6,
+        1,
+        {"bank": 1},
+    )
+    assert (named.topic, free.topic, free.domain) == ("boil, eggs, long", "day, oslo, rain", None)
+
+
+def test_the_printed_commands_work_when_they_are_pasted(
+    logged, embedded, tmp_path, monkeypatch, capfd
+):
+    home = shutil.copytree(embedded.home, tmp_path / "my home")
+    monkeypatch.chdir(tmp_path)
+    tell(logged, ask(logged, PIN), answer="lost_card")
+    for at, text in enumerate(EGGS):
+        tell(logged, ask(logged, text), answer=f"label {at % 2}")
+
+    def paste(line):
+        """Return the commands that it prints."""
+        capfd.readouterr()
+        assert run(shlex.split(line)[1:]) == 0
+        return re.findall(r"^  (cfr .*)", capfd.readouterr().out, re.MULTILINE)
+
+    (write,) = paste(shlex.join(["cfr", "inbox", str(logged.folder), "--home", str(home)]))
+    correct, learn_group = paste(write)
+    assert "boil_eggs=" in learn_group
+    paste(correct)
+
+    with serving(agent := Agent(home=home), log=str(logged.folder), poll_seconds=3600) as server:
+        (lines,) = server.http.get("/v1/inbox").json()["commands"].values()
+        for number in range(7):  # A larger group takes the first one's number.
+            ask(server, f"will it rain in Oslo on day {number}")
+    for line in lines:
+        paste(line)
+    assert {each.name: each.rows for each in agent.status().domains}["boil_eggs"] == 6
+    assert agent.inbox(logged.folder).learned == 7
+
+
+def test_a_key_with_domains_sees_nothing_of_the_others(embedded, tmp_path):
+    agent = Agent(home=shutil.copytree(embedded.home, tmp_path / "home"))
+    key = new_key()
+    stored = StoredKey(
+        sha256=key_hash(key),
+        scopes=("ask", "feedback"),
+        domains=("bank",),
+        rate_limit=None,
+        created="",
+    )
+    store_key(Registry(Home(agent.home), agent.name), "bank", stored)
+    headers = {"Authorization": f"Bearer {key}"}
+    with serving(agent, KEY, log=str(tmp_path / "log"), poll_seconds=3600) as server:
+        picture = {"messages": tiny.user("what hue", tiny.png())}
+        tell(server, ask(server, picture, model="colour", max_tokens=1), answer="pink")
+        tell(server, ask(server, "what is my balance"), expert="colour", answer="pink")
+        tell(server, ask(server, "a private stray question"), answer="pink")
+        tell(server, ask(server, PIN), answer="lost_card")
+        body = {"messages": talk.chat(EGGS[0])}
+        server.http.post("/v1/chat/completions", json=body, headers=headers).raise_for_status()
+
+        seen = server.http.get("/v1/inbox", headers=headers).raise_for_status()
+        assert (seen.json()["requests"], seen.json()["corrections"]) == (2, {"bank": 1})
+        assert EGGS[0] in seen.text
+        assert not re.search(f"colour|pink|private|{re.escape(str(tmp_path))}", seen.text)
+        (image,) = (tmp_path / "log/images").iterdir()
+        path = f"/v1/inbox/images/{image.name}"
+        assert server.http.get(path, headers=headers).status_code == 404
+        assert server.http.get(path).status_code == 200
+
+
+def test_an_empty_agent_has_groups_and_commands(chat_model, tmp_path, monkeypatch):
+    agent = Agent(home=tmp_path / "home")
+    monkeypatch.setattr("cfr_ray.serving.server.running", lambda *_: None)
+    agent.serve(config=tiny.write_config(tmp_path, chat_model))
+    with serving(agent, log=str(tmp_path / "log"), poll_seconds=3600) as server:
+        assert server.http.get("/v1/inbox").json()["requests"] == 0
+        tell(server, [ask(server, text) for text in EGGS][0], answer="cook_time")
+        found = server.http.get("/v1/inbox").json()
+    assert [(group["topic"], group["size"]) for group in found["groups"]] == [
+        ("boil, eggs, long", 6)
+    ]
+    assert found["commands"]["group-1"][1].startswith("cfr learn boil_eggs=")
+
+
+SAID = st.fixed_dictionaries(
+    {},
+    optional={
+        "answer": st.sampled_from(["pin", "lost_card", "cook_time", SORRY]),
+        "expert": st.sampled_from(["bank", "colour", "base"]),
+        "good": st.booleans(),
+        "replace": st.just(True),
+    },
+).filter(bool)
+
+
+def test_every_feedback_that_is_saved_is_on_some_list(logged, embedded):
+    texts = [PIN, PIN, "what is my balance", "who won the war", "who won the war", *EGGS]
+    identities = [ask(logged, text) for text in texts]
+    for model, text in product(["bank", "base"], [PIN, "sing me a song"]):
+        identities.append(ask(logged, text, model=model, max_tokens=1))
+    logged.log.writer.flush(20)
+    folder, limits = logged.log.writer.folder, {}
+    release = open_reader(Home(embedded.home), embedded.name).release("challenger")
+
+    @settings(max_examples=60)
+    @given(st.lists(st.tuples(st.sampled_from(identities), SAID), min_size=1, max_size=20))
+    def check(sent):
+        shutil.rmtree(logged.folder / "feedback", ignore_errors=True)
+        segment, standing = Segment(folder, "feedback"), {}
+        for identity, fields in sent:
+            reply = read_id(identity, embedded.name)
+            body = FeedbackBody(id=identity, **fields)
+            segment.append(dump_line(body.feedback(embedded.name, reply, ["bank", "colour"])))
+            standing[identity] = fields
+        found = sort_cases(folder, embedded.name, release, known_limits=limits)
+        lists = listing(found, len(identities), None)["lists"]
+        shown = {i["id"]: i["feedback"] for own in lists.values() for i in own if i["feedback"]}
+        standing = {i: said for i, said in standing.items() if said != {"replace": True}}
+        assert shown.keys() == standing.keys()
+        for identity, said in standing.items():
+            said = {name: value for name, value in said.items() if name != "replace"}
+            assert shown[identity].items() >= said.items()
+        # A label is only put aside for another feedback on the same question.
+        questions = Counter(
+            i["turns"][0]["parts"][0]
+            for i in {i["id"]: i for own in lists.values() for i in own if i["feedback"]}.values()
+        )
+        for item in lists["other"]:
+            assert "answer" not in item["feedback"] or questions[item["turns"][0]["parts"][0]] > 1
+
+    check()

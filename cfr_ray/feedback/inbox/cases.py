@@ -189,7 +189,7 @@ def _foremost(same: Sequence[Case]) -> Case:
 
 def _renamed(line: _Named, experts: ExpertSet) -> _Named:
     """With the name that its domain has since `cfr merge`."""
-    names = {field: getattr(line, field, None) for field in ("expert", "model")}
+    names = {field: getattr(line, field, None) or "" for field in ("expert", "model")}
     merged = experts.merged_into
     changed = {field: merged[name] for field, name in names.items() if name in merged}
     return line.model_copy(update=changed) if changed else line
