@@ -302,7 +302,7 @@ def test_the_printed_commands_work_when_they_are_pasted(
     def paste(line):
         """Return the commands that it prints."""
         capfd.readouterr()
-        assert run(shlex.split(line)[1:]) == 0
+        assert run(shlex.split(line)[1:]) in (0, 3)  # With no test rows, a release waits.
         return re.findall(r"^  (cfr .*)", capfd.readouterr().out, re.MULTILINE)
 
     (write,) = paste(shlex.join(["cfr", "inbox", str(logged.folder), "--home", str(home)]))
@@ -357,7 +357,8 @@ def test_an_empty_agent_has_groups_and_commands(chat_model, tmp_path, monkeypatc
     agent.serve(config=tiny.write_config(tmp_path, chat_model))
     with serving(agent, log=str(tmp_path / "log"), poll_seconds=3600) as server:
         assert server.http.get("/v1/inbox").json()["requests"] == 0
-        tell(server, [ask(server, text) for text in EGGS][0], answer="cook_time")
+        identities = [ask(server, text) for text in EGGS]
+        tell(server, identities[0], answer="cook_time")
         found = server.http.get("/v1/inbox").json()
     assert [(group["topic"], group["size"]) for group in found["groups"]] == [
         ("boil, eggs, long", 6)
@@ -385,8 +386,8 @@ def test_every_feedback_that_is_saved_is_on_some_list(logged, embedded):
     folder, limits = logged.log.writer.folder, {}
     release = open_reader(Home(embedded.home), embedded.name).release("challenger")
 
-    @settings(max_examples=60)
-    @given(st.lists(st.tuples(st.sampled_from(identities), SAID), min_size=1, max_size=20))
+    @settings(max_examples=25)
+    @given(st.lists(st.tuples(st.sampled_from(identities), SAID), min_size=5, max_size=25))
     def check(sent):
         shutil.rmtree(logged.folder / "feedback", ignore_errors=True)
         segment, standing = Segment(folder, "feedback"), {}

@@ -97,7 +97,7 @@ def test_a_group_is_labelled_and_stays_so_after_a_reload(logged, page):
 
 def test_no_key_approves_a_reply_or_drops_typed_text(logged, page):
     tell(logged, ask(logged, {"messages": tiny.user("what colour", tiny.png())}), good=False)
-    long = talk.chat(*["a long\nearlier\nturn"] * 30, PIN + "\nplease" * 40)
+    long = talk.chat(*["a\nb"] * 10, PIN + "\n" * 30 + "please")
     tell(logged, ask(logged, {"messages": long}, model="bank"), good=False)
     before = stored(logged)
     open_inbox(page, logged)
@@ -105,7 +105,7 @@ def test_no_key_approves_a_reply_or_drops_typed_text(logged, page):
     expect(page.locator("#error")).to_contain_text("Type the right answer")
     if not page.is_visible("#earlier"):
         press(page, "ArrowDown")
-    expect(page.locator("#earlier summary")).to_have_text("30 earlier messages")
+    expect(page.locator("#earlier summary")).to_have_text("10 earlier messages")
     assert page.inner_text("#conversation").split()[:3] == ["user", "I", "forgot"]
     assert page.evaluate("document.getElementById('conversation').scrollTop") == 0
 

@@ -362,7 +362,11 @@ $("key").oninput = () => {
   clearTimeout(typing);
   typing = setTimeout(load, TYPING_PAUSE_MS);
 };
-$("key").onkeydown = event => { if (event.key === "Enter" && !$("inbox").hidden) focusAnswer(); };
+$("key").onkeydown = event => {
+  if (event.key !== "Enter" || $("inbox").hidden) return;
+  event.preventDefault();
+  focusAnswer();
+};
 window.onbeforeunload = event => { if (work.isAtRisk) event.preventDefault(); };
 
 keepKey($("key"));
