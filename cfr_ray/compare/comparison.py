@@ -30,6 +30,7 @@ from cfr_ray.runtime.progress import Progress
 from cfr_ray.workflows.call_settings import CallSettings
 from cfr_ray.workflows.learn.checks import CheckedDomain, check_domains
 from cfr_ray.workflows.learn.flags import LearnFlags
+from cfr_ray.workflows.learn.release import run_data_of
 
 
 def compare(
@@ -78,8 +79,9 @@ def compare(
                 results[name] = results.get(name) or _measured(runner, name, key)
             comparison = Comparison(domains=list(located), methods=[results[n] for n in names])
             if comparison not in earlier:
+                read = [each for domain in domains for each in run_data_of(domain)]
                 with changing(registry):
-                    log_comparison(registry, key, comparison, settings)
+                    log_comparison(registry, key, comparison, settings, read, context.began)
             # Whoever picks methods may come back for others, which need the same experts.
             if methods is None or results.keys() >= set(suite.fitting(settings)):
                 folder.delete_folder()

@@ -7,13 +7,17 @@ The caller holds the agent's lock.
 
 import json
 import re
+from contextlib import suppress
 
+from cfr_ray.errors import NotFoundError
 from cfr_ray.registry.damage import require_whole
 from cfr_ray.registry.manifest import Release
+from cfr_ray.registry.outcomes import NOT_PROMOTED, outcome_of, write_outcome
+from cfr_ray.registry.recovery import CHALLENGER_TAG, CHAMPIONS_TAG
+from cfr_ray.registry.review import WAITING
 from cfr_ray.registry.store import (
     CHALLENGER,
     CHAMPION,
-    CHAMPIONS_TAG,
     Registry,
     has_passed,
     versions,
@@ -25,10 +29,8 @@ def settle(registry: Registry) -> list[int]:
 
     This finishes a move that was killed, and records one that was made in MLflow's pages.
     """
-    aliases, stored = registry.aliases(), registry.stored_aliases()
-    for alias, number in aliases.items():
-        if stored.get(alias) != number:
-            registry.point(alias, number)
+    aliases = registry.store_aliases()
+    _record_challenger(registry, aliases.get(CHALLENGER, 0))
     if CHAMPION not in aliases:
         return []
     tag, champion = registry.tag(CHAMPIONS_TAG), aliases[CHAMPION]
@@ -37,6 +39,22 @@ def settle(registry: Registry) -> list[int]:
     if not tag or champions != earlier:
         remember(registry, champions)
     return champions
+
+
+def _record_challenger(registry: Registry, number: int) -> None:
+    """Keep the challenger's number beside its alias, and end the wait of the one before it."""
+    former = registry.tag(CHALLENGER_TAG)
+    if former != str(number) and registry.exists():
+        if former and int(former):
+            end_wait(registry, int(former), NOT_PROMOTED)
+        registry.set_tag(CHALLENGER_TAG, str(number))
+
+
+def end_wait(registry: Registry, number: int, outcome: str) -> None:
+    """Say in MLflow what became of a release, if it was waiting for a promotion."""
+    with suppress(NotFoundError), registry.mlflow() as client:  # It may have been deleted there.
+        if outcome_of(version := registry.version(number)) == WAITING:
+            write_outcome(client, version, outcome)
 
 
 def move(registry: Registry, number: int, aliases: tuple[str, ...]) -> None:

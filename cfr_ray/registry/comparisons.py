@@ -1,18 +1,25 @@
 """Comparisons as MLflow runs. They belong to the agent, and to none of its releases."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from cfr_ray.config.settings import Settings
+from cfr_ray.registry.parameters import comparison_parameters
+from cfr_ray.registry.run_data import RunData
 from cfr_ray.registry.store import Registry
-from cfr_ray.registry.tracking import finish_run, runs_tagged
+from cfr_ray.registry.tracking import RunRecord, finish_run, runs_tagged
 from cfr_ray.results import Comparison
 
 _KEY_TAG, _FILE = "cfr.comparison", "comparison.json"
 
 
 def log_comparison(
-    registry: Registry, key: str, comparison: Comparison, settings: Settings
+    registry: Registry,
+    key: str,
+    comparison: Comparison,
+    settings: Settings,
+    data: Sequence[RunData],
+    began: float,
 ) -> None:
     points = []
     for method in comparison.methods:
@@ -24,7 +31,8 @@ def log_comparison(
     tags |= {f"compared.{name}": "yes" for name in comparison.domains}
     registry.create()
     files = {_FILE: comparison.model_dump_json(indent=1).encode()}
-    finish_run(registry, "compare", tags, points, settings, files)
+    parameters = comparison_parameters(settings, data)
+    finish_run(registry, RunRecord("compare", began, tags, parameters, points, data), files)
 
 
 def find_comparison(registry: Registry) -> Comparison | None:

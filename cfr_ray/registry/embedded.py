@@ -42,6 +42,20 @@ def compact(home: Home) -> None:
     _query(home.database, "VACUUM")
 
 
+def delete_spare_datasets(home: Home) -> None:
+    """Delete the datasets that no run uses. MLflow leaves them when it deletes a run."""
+    orphans = (
+        "SELECT input_uuid FROM inputs WHERE source_type = 'DATASET' AND destination_type = 'RUN' "
+        "AND destination_id NOT IN (SELECT run_uuid FROM runs)"
+    )
+    with closing(sqlite3.connect(home.database, timeout=60)) as database, database:
+        database.execute(f"DELETE FROM input_tags WHERE input_uuid IN ({orphans})")
+        database.execute(f"DELETE FROM inputs WHERE input_uuid IN ({orphans})")
+        database.execute(
+            "DELETE FROM datasets WHERE dataset_uuid NOT IN (SELECT source_id FROM inputs)"
+        )
+
+
 def delete_version_tags(home: Home, agent: str, tags: Iterable[tuple[str, str]]) -> None:
     """Delete tags, each given by its version and key, in one transaction."""
     with closing(sqlite3.connect(home.database, timeout=60)) as database, database:

@@ -4,10 +4,11 @@ from datetime import UTC, datetime
 from typing import Any
 
 from cfr_ray.errors import DiskFullError, EndedError, InputError
-from cfr_ray.registry.champions import move, remember, settle
+from cfr_ray.registry.champions import end_wait, move, remember, settle
 from cfr_ray.registry.damage import require_whole
 from cfr_ray.registry.deleting import end_release, make_room, sweep
 from cfr_ray.registry.manifest import Release
+from cfr_ray.registry.outcomes import DISCARDED, NOT_PROMOTED, PROMOTED, outcome_of, says_unserved
 from cfr_ray.registry.review import WAITING
 from cfr_ray.registry.routers import restore_router
 from cfr_ray.registry.store import CHALLENGER, CHAMPION, ENDED_TAG, Registry, versions
@@ -24,40 +25,29 @@ def live_releases(registry: Registry) -> list[Release]:
 
 def summaries(registry: Registry) -> list[ReleaseSummary]:
     aliases = registry.aliases()
-    return [
-        ReleaseSummary(
-            release=int(version.version),
-            created=datetime.fromtimestamp(version.creation_timestamp // 1000, UTC),
-            change=version.tags.get("change"),
-            review=_review(version, aliases),
-            aliases=sorted(alias for alias, n in aliases.items() if n == int(version.version)),
-            ended=version.tags.get(ENDED_TAG),
-        )
-        for version in versions(registry)
-    ]
+    return [summary_of(version, aliases) for version in versions(registry)]
+
+
+def summary_of(version: Any, aliases: dict[str, int]) -> ReleaseSummary:
+    return ReleaseSummary(
+        release=int(version.version),
+        created=datetime.fromtimestamp(version.creation_timestamp // 1000, UTC),
+        change=version.tags.get("change"),
+        review=_review(version, aliases),
+        aliases=sorted(alias for alias, n in aliases.items() if n == int(version.version)),
+        ended=version.tags.get(ENDED_TAG),
+    )
 
 
 def _review(version: Any, aliases: dict[str, int]) -> str | None:
-    """A tag says "Waiting" until we change it, but an alias can also move in MLflow's pages."""
+    """Return a version's review, with the outcome that the aliases show. Its tag may be behind."""
     review, number = version.tags.get("review"), int(version.version)
-    if not (review or "").startswith(WAITING):
-        return str(review) if review else None
-    if aliases.get(CHAMPION) == number:
-        return str(review.replace(WAITING, "Promoted", 1))
-    if aliases.get(CHALLENGER) != number:
-        return str(review.replace(WAITING, "Not promoted", 1))
-    return str(review)
-
-
-def end_wait(registry: Registry, number: int, outcome: str) -> None:
-    """Say in MLflow what became of a release that was waiting for a promotion."""
-    with registry.mlflow() as client:
-        version = client.get_model_version(registry.agent, str(number))
-        if (review := version.tags.get("review", "")).startswith(WAITING):
-            tag = review.replace(WAITING, outcome, 1)
-            client.set_model_version_tag(registry.agent, str(number), "review", tag)
-            description = version.description.replace(f"\n{WAITING}", f"\n{outcome}", 1)
-            client.update_model_version(registry.agent, str(number), description)
+    outcome = tagged = outcome_of(version)
+    if says_unserved(version) and aliases.get(CHAMPION) == number:
+        outcome = PROMOTED
+    elif tagged == WAITING and aliases.get(CHALLENGER) != number:
+        outcome = NOT_PROMOTED
+    return str(review).replace(tagged, outcome, 1) if review else None
 
 
 def promote(registry: Registry, reference: int | str) -> Release:
@@ -67,7 +57,6 @@ def promote(registry: Registry, reference: int | str) -> Release:
     restore_router(release)
     is_newest = release.number >= registry.number(CHALLENGER)
     move(registry, release.number, (CHAMPION, CHALLENGER) if is_newest else (CHAMPION,))
-    end_wait(registry, release.number, "Promoted")
     return release
 
 
@@ -80,7 +69,8 @@ def rollback(registry: Registry) -> Release:
     if (waiting := registry.number(CHALLENGER)) != champion.number:
         remember(registry, [number for number in champions if number != waiting])
         registry.point(CHALLENGER, champion.number)
-        end_wait(registry, waiting, "Discarded")
+        end_wait(registry, waiting, DISCARDED)
+        settle(registry)
         return champion
     previous = _previous(registry, champions)
     require_whole(previous)
@@ -91,6 +81,7 @@ def rollback(registry: Registry) -> Release:
     registry.point(CHALLENGER, None)
     registry.point(CHAMPION, previous.number)
     registry.point(CHALLENGER, previous.number)
+    settle(registry)
     return previous
 
 
@@ -99,13 +90,13 @@ def _previous(registry: Registry, champions: list[int]) -> Release:
     if not earlier:
         raise InputError(
             f"Release {present} is the earliest champion on record, so there is none before it. "
-            "`cfr releases` lists those that `cfr promote` takes."
+            f"To list those that you can promote, run: {registry.command('releases')}"
         )
     try:
         return registry.release(earlier[-1])
     except EndedError as error:
         live = [n for n in earlier if ENDED_TAG not in registry.version(n).tags]
-        advice = f" To go further back, run `cfr promote {live[-1]}`." if live else ""
+        advice = f" To go further back: {registry.command('promote', live[-1])}" if live else ""
         raise InputError(
             f"Cannot go back from release {present} to the previous champion. {error}{advice}"
         ) from None

@@ -47,6 +47,8 @@ def review(manifest: Manifest, champion: Release | None) -> Verdict:
         return Verdict(False, "; ".join(faults), failed=True)
     if champion is None:
         return Verdict(True, "there was no champion yet")
+    if not old:
+        return Verdict(True, "there was no earlier domain to compare")
     passed = f"no earlier domain fell by more than {settings.margin:g} points"
     if worst := sorted(falls, key=falls.__getitem__, reverse=True)[:_NAMED]:
         others = [f"{len(falls) - _NAMED} more fell by less"] * (len(falls) > _NAMED)
@@ -120,6 +122,8 @@ def describe(
     tags = {"change": manifest.change, "review": f"{outcome}: {verdict.reason}"[:4000]}
     against = f" against release {champion.number}" if champion else ""
     lines = [f"{manifest.change}.\n{outcome}{against}: {verdict.reason}.\n"]
+    if not manifest.domains:
+        lines.append("It knows no domain.")
     if counts := manifest.corrections:
         lines.append(f"{counts.summary}.\n")
         tags["corrections"] = counts.model_dump_json()

@@ -3,23 +3,32 @@
 import json
 import logging
 import sqlite3
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any
 
 import yaml
 from mlflow import MlflowClient
+from mlflow.entities import ViewType
 from mlflow.exceptions import MlflowException
 
 from cfr_ray.config.verbosity import is_verbose
 from cfr_ray.data.weights import Files
-from cfr_ray.errors import DiskFullError, EndedError, InputError, NotFoundError, StorageError
+from cfr_ray.errors import (
+    CfrError,
+    DiskFullError,
+    EndedError,
+    InputError,
+    NotFoundError,
+    StorageError,
+)
 from cfr_ray.registry.artifacts import Artifacts, DiskShelf, MlflowShelf, Shelf
 from cfr_ray.registry.embedded import (
     EXPERIMENT_PREFIX,
     artifact_root,
     compact,
+    delete_spare_datasets,
     delete_version_tags,
     open_store,
 )
@@ -27,20 +36,32 @@ from cfr_ray.registry.full_disk import full_disk
 from cfr_ray.registry.home import Home
 from cfr_ray.registry.manifest import MANIFEST_FILE, Manifest, Release
 from cfr_ray.registry.migration import Surroundings
+from cfr_ray.registry.outcomes import PROMOTED, says_unserved, write_outcome
 from cfr_ray.registry.permissions import check_manage, denied, is_denied, was_used
+from cfr_ray.registry.recovery import (
+    CHALLENGER_TAG,
+    CHAMPIONS_TAG,
+    recorded_challenger,
+    recorded_champion,
+    run_holding,
+)
 from cfr_ray.registry.unsupported import refuse_unsupported
 
 CHAMPION, CHALLENGER = "champion", "challenger"
 MANIFEST_TAG, ENDED_TAG = "cfr.manifest", "cfr.ended"
 PURGED = " was purged."
 """How the reason in `ENDED_TAG` ends, if the release held a purged domain."""
-CHAMPIONS_TAG = "cfr.champions"
 PURGE_REASON = "a purge does not wait for a review"
 _ARTIFACTS_TAG = "cfr.artifacts_run"
 
+logger = logging.getLogger(__name__)
+
 
 class Registry:
-    """Reading creates nothing. Whoever writes holds `lock()` and has called `create()`."""
+    """Whoever writes holds `lock()` and has called `create()`.
+
+    Reading writes nothing, except to repair what was changed in MLflow's own pages.
+    """
 
     def __init__(self, home: Home, agent: str) -> None:
         if home.is_export:
@@ -48,6 +69,7 @@ class Registry:
         refuse_unsupported(home)
         self.home, self.agent, self.lock_name = home, agent, f"agent-{agent}"
         self._stored_manifests: dict[int, dict[str, Any] | None] = {}
+        self._repairs = True
         if not is_verbose():
             for name in ("mlflow", "alembic"):
                 logging.getLogger(name).setLevel(logging.ERROR)
@@ -57,6 +79,10 @@ class Registry:
     def lock(self) -> AbstractContextManager[bool]:
         """On this machine. What runs on Ray takes `runtime.locks.changing`, which holds this."""
         return self.home.lock(self.lock_name)
+
+    def command(self, *words: object) -> str:
+        """Return a command that reaches this agent when it is pasted."""
+        return self.home.command(self.agent, *words)
 
     @cached_property
     def tracking_uri(self) -> str:
@@ -118,15 +144,18 @@ class Registry:
 
     @cached_property
     def artifacts_run(self) -> str:
-        return str(self._model().tags[_ARTIFACTS_TAG])
+        return str(self._model().tags.get(_ARTIFACTS_TAG) or self._untagged_artifacts_run)
 
     @cached_property
     def artifacts(self) -> Artifacts:
         return Artifacts(self.shelf, f"{self.artifacts_run}/artifacts")
 
     def aliases(self) -> dict[str, int]:
-        """Return the aliases, completed where a move has written only one of the two."""
-        aliases = self.stored_aliases()
+        """Return the aliases, completed where they were removed, or a move wrote only one."""
+        return self._completed(self.stored_aliases())
+
+    def _completed(self, stored: dict[str, int]) -> dict[str, int]:
+        aliases = dict(stored if CHAMPION in stored else self._recorded_aliases(stored))
         champion, challenger = aliases.get(CHAMPION), aliases.get(CHALLENGER)
         if champion and (not challenger or self._replaces(champion, challenger)):
             aliases[CHALLENGER] = champion
@@ -139,6 +168,63 @@ class Registry:
     def stored_aliases(self) -> dict[str, int]:
         model = self._model()
         return {alias: int(number) for alias, number in model.aliases.items()} if model else {}
+
+    def _recorded_aliases(self, stored: dict[str, int]) -> dict[str, int]:
+        """Return the stored aliases, with those that the model's tags say it has lost."""
+        if (model := self._model()) is None:
+            return stored
+        tags = model.tags
+        if CHAMPIONS_TAG not in tags and (CHALLENGER in stored or tags.get(CHALLENGER_TAG) == "0"):
+            return stored  # It has had no champion yet.
+        live = [version for version in versions(self) if ENDED_TAG not in version.tags]
+        found = {
+            CHAMPION: recorded_champion(tags, live),
+            CHALLENGER: recorded_challenger(tags, live),
+        }
+        return {alias: number for alias, number in found.items() if number} | stored
+
+    def store_aliases(self) -> dict[str, int]:
+        """Store the aliases as readers see them, and return them."""
+        aliases, stored = self.aliases(), self.stored_aliases()
+        for alias, number in aliases.items():
+            if stored.get(alias) != number:
+                self.point(alias, number)
+        if CHAMPION in aliases and CHAMPION not in stored:
+            logger.warning(
+                "Agent %s had no champion alias in MLflow, so it is on release %d again.",
+                self.agent,
+                aliases[CHAMPION],
+            )
+        if CHAMPION in aliases:
+            with self.mlflow() as client:
+                version = client.get_model_version(self.agent, str(aliases[CHAMPION]))
+                if says_unserved(version):
+                    write_outcome(client, version, PROMOTED)
+        return aliases
+
+    def repaired_aliases(self) -> dict[str, int]:
+        """Return the aliases. Restore removed ones, and record a promotion in MLflow's pages."""
+        stored = self.stored_aliases()
+        aliases = self._completed(stored)
+        champion = aliases.get(CHAMPION)
+        is_removed = CHAMPION not in stored and aliases != stored
+        with suppress(NotFoundError):  # MLflow's pages can point an alias at any version.
+            if is_removed or (champion and says_unserved(self.version(champion))):
+                self._if_allowed(self._store_aliases_unless_locked)
+        return aliases
+
+    def _store_aliases_unless_locked(self) -> None:
+        with self.home.lock(self.lock_name, wait=False) as held:
+            if held:  # If not, whoever holds it stores them.
+                self.store_aliases()
+
+    def _if_allowed(self, write: Callable[[], None]) -> None:
+        """Make a repair. A reader who may not write reads the same without it, so tries once."""
+        try:
+            if self._repairs:
+                write()
+        except (CfrError, OSError):
+            self._repairs = False
 
     def _replaces(self, champion: int, challenger: int) -> bool:
         """A newer champion replaces the challenger, unless a purge made it beside that one."""
@@ -244,11 +330,12 @@ class Registry:
                 client._tracking_client.store._hard_delete_run(run)  # As `mlflow gc` does.
         try:
             with self.mlflow():
+                delete_spare_datasets(self.home)
                 compact(self.home)
         except DiskFullError:
             return [
                 f"Deleted rows in {self.home.database}, since its disk has no room to rebuild it. "
-                "The next `cfr gc` with room removes them."
+                "The next `gc` with room removes them."
             ]
         return []
 
@@ -267,27 +354,44 @@ class Registry:
                     raise
                 return None  # If the model is there after all, `create` fails on its name.
         if model is not None and _ARTIFACTS_TAG not in model.tags:
-            raise NotFoundError(
-                f"The MLflow model {self.agent} is not an agent. Use another --agent."
-            )
+            run = self._untagged_artifacts_run
+            self._if_allowed(partial(self.set_tag, _ARTIFACTS_TAG, run))
         return model
 
+    @cached_property
+    def _untagged_artifacts_run(self) -> str:
+        """The run with the agent's artifacts, found without the tag that names it."""
+        with self.mlflow() as client:
+            every = list(pages(client.search_model_versions, f"name = '{self.agent}'"))
+            manifests = {v.tags[MANIFEST_TAG] for v in every if MANIFEST_TAG in v.tags}
+            if (manifests or not every) and self.experiment:
+                runs = pages(client.search_runs, [self.experiment.experiment_id], "", ViewType.ALL)
+                if run := run_holding(manifests, runs, self.shelf):
+                    return run
+        if manifests:
+            raise StorageError(
+                f"The MLflow model {self.agent} has lost its tag {_ARTIFACTS_TAG}, and no run "
+                "holds its artifacts. Restore them from a backup."
+            )
+        raise NotFoundError(f"The MLflow model {self.agent} is not an agent. Use another --agent.")
+
     def number(self, reference: int | str) -> int:
-        aliases = self.aliases()
+        aliases = self.repaired_aliases()
         if not aliases:
             place = "MLflow" if self.home.server else self.home.folder
             raise NotFoundError(
-                f"Agent {self.agent} in {place} has learned nothing yet. Run `cfr learn DATA`, or "
-                "check --home and --agent."
+                f"Agent {self.agent} in {place} has learned nothing yet. Check --home and "
+                f"--agent, or run: {self.command('learn', 'DATA')}"
             )
         if str(reference).isdecimal() and len(str(reference)) < 10:
             return int(reference)
         if reference == CHAMPION and CHAMPION not in aliases:
-            waiting, flags = aliases[CHALLENGER], self.home.flags(self.agent)
+            waiting = aliases[CHALLENGER]
             raise NotFoundError(
                 f"Agent {self.agent} has no champion, since no release has passed its review. "
-                f"Release {waiting} waits: `cfr releases` says why, and `--release challenger` "
-                f"reads it. To serve it anyway, run: cfr promote {waiting} {flags}"
+                f"Release {waiting} waits: `{self.command('releases')}` says why, and "
+                "`--release challenger` reads it. To serve it anyway, run: "
+                + self.command("promote", waiting)
             )
         if reference not in aliases:
             known = ", ".join(f"{alias} ({number})" for alias, number in sorted(aliases.items()))

@@ -1,8 +1,9 @@
 """The one interface through which the stages run, on Ray or in this process."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 from cfr_ray.config.settings import Settings
@@ -133,3 +134,5 @@ class Context:
     scratch: Location
     """A folder in the cache, which goes when the command ends."""
     progress: Progress
+    began: float = field(default_factory=time.time)
+    """In seconds since 1970."""

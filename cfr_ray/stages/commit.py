@@ -12,8 +12,9 @@ from cfr_ray.registry.deleting import end_release
 from cfr_ray.registry.manifest import Domain, Manifest, Release, Stage
 from cfr_ray.registry.review import Verdict, describe, review
 from cfr_ray.registry.routers import drop_spare_routers
+from cfr_ray.registry.run_data import RunData
 from cfr_ray.registry.store import CHALLENGER, CHAMPION, PURGE_REASON, Registry
-from cfr_ray.registry.tracking import log_run
+from cfr_ray.registry.tracking import log_run, log_scores
 from cfr_ray.runtime.executor import Context, Size
 from cfr_ray.stages.assess import assess
 from cfr_ray.stages.encoded_rows import EncodedRows
@@ -39,6 +40,8 @@ class Change:
     encoded_tests: Mapping[str, EncodedRows | Rows] = field(default_factory=dict)
     training: TrainingResult | None = None
     skipped_rows: Mapping[str, int] = field(default_factory=dict)
+    data: Sequence[RunData] = ()
+    """The rows that were read for it."""
     finish: Callable[[Context, Release], Manifest] | None = None
     """Adds to the assessed draft, before its review."""
     earlier: Sequence[Stage] | None = None
@@ -65,12 +68,15 @@ def commit(context: Context, registry: Registry, change: Change) -> tuple[Releas
         verdict = Verdict(CHAMPION in change.aliases, PURGE_REASON)
     elif damage := find_damage(draft):
         verdict = Verdict(False, " ".join(damage).removesuffix("."), failed=True)
-    run_id = log_run(registry, manifest, change.training, change.skipped_rows)
+    run_id = log_run(
+        registry, manifest, change.training, change.skipped_rows, change.data, context.began
+    )
     # The agent's lock does not stop a rollback from another machine, or MLflow's own pages. And
     # an alias has no compare-and-swap, so look again as late as can be.
     if registry.aliases() != aliases:
         raise _changed()
     release = registry.publish(manifest, run_id, *describe(manifest, champion, verdict))
+    log_scores(registry, run_id, release)
     if registry.aliases() != aliases:
         end_release(registry, release.number, "the agent was changed from elsewhere meanwhile.")
         raise _changed()

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from cfr_ray.errors import CfrError
 from cfr_ray.registry.store import Registry
 from cfr_ray.runtime.ports import free_port
 
-_START_SECONDS = 120
+_START_SECONDS, _POLL_SECONDS = 120, 1
 
 
 @contextmanager
@@ -22,7 +23,8 @@ def mlflow_ui(registry: Registry, port: int) -> Iterator[str]:
     """Yield the address of the agent's page."""
     page = f"/#/models/{registry.agent}"
     if registry.home.server and registry.home.server.startswith("http"):
-        yield registry.home.server.rstrip("/") + page
+        with _recording_promotions(registry):
+            yield registry.home.server.rstrip("/") + page
         return
     port = free_port("127.0.0.1", port)
     url = f"http://127.0.0.1:{port}"
@@ -40,11 +42,29 @@ def mlflow_ui(registry: Registry, port: int) -> Iterator[str]:
     )
     try:
         _wait_for(url, server)
-        yield url + page
+        with _recording_promotions(registry):
+            yield url + page
     finally:
         with suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGTERM)
         server.wait()
+
+
+@contextmanager
+def _recording_promotions(registry: Registry) -> Iterator[None]:
+    """Watch the aliases, so that a release that is promoted in the pages stops saying "Waiting"."""
+    closed = threading.Event()
+
+    def watch() -> None:
+        while not closed.wait(_POLL_SECONDS):
+            with suppress(CfrError):  # The next poll tries again.
+                registry.repaired_aliases()
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        closed.set()
 
 
 def _wait_for(url: str, server: subprocess.Popen[bytes]) -> None:

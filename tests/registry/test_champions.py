@@ -9,7 +9,8 @@ import pytest
 
 from cfr_ray import Agent, InputError
 from cfr_ray.registry.home import Home
-from cfr_ray.registry.store import CHAMPIONS_TAG, Registry
+from cfr_ray.registry.recovery import CHALLENGER_TAG, CHAMPIONS_TAG
+from cfr_ray.registry.store import Registry
 from tests import tiny
 
 
@@ -27,7 +28,8 @@ def as_stored_earlier(agent, **numbers):
     for alias, number in numbers.items():
         registry_of(agent).point(alias, number)
     with closing(sqlite3.connect(agent.home / "mlflow.db")) as database, database:
-        database.execute("DELETE FROM registered_model_tags WHERE key = ?", (CHAMPIONS_TAG,))
+        for tag in (CHAMPIONS_TAG, CHALLENGER_TAG):
+            database.execute("DELETE FROM registered_model_tags WHERE key = ?", (tag,))
 
 
 @pytest.fixture(scope="module")

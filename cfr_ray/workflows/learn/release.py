@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 from cfr_ray.errors import ChangedMeanwhileError, InputError
 from cfr_ray.registry.manifest import Domain, Manifest, Release
 from cfr_ray.registry.review import Verdict
+from cfr_ray.registry.run_data import RunData
 from cfr_ray.results import EarlierCorrections
 from cfr_ray.runtime.executor import Context
 from cfr_ray.stages.commit import Change, commit, solved
 from cfr_ray.stages.store import History, NewExpert, store_domain
 from cfr_ray.stages.tally import tally
 from cfr_ray.training.result import TrainingResult
+from cfr_ray.workflows.learn.checks import CheckedDomain
 from cfr_ray.workflows.learn.history import history_of, in_place_of
 from cfr_ray.workflows.learn.job import Job
 from cfr_ray.workflows.learn.kept_corrections import with_earlier_corrections
@@ -112,4 +114,15 @@ def _change(
         encoded_tests={rows.test.checksum: test_rows},
         training=trained,
         skipped_rows=rows.skipped_rows,
+        data=run_data_of(rows),
     )
+
+
+def run_data_of(domain: CheckedDomain) -> list[RunData]:
+    """Describe a domain's training rows and any test rows, for MLflow."""
+    location = domain.files.location
+    data = [RunData.of(domain.name, "train", location, domain.train)]
+    if len(domain.test):
+        test = domain.test_sources[0].location if domain.test_sources else location
+        data.append(RunData.of(domain.name, "test", test, domain.test))
+    return data

@@ -1,9 +1,10 @@
 """`merge`: one expert in place of several, through the usual review."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 
+from cfr_ray.config.command_line import cfr_command
 from cfr_ray.config.requested import RequestedSettings
 from cfr_ray.config.settings import Settings
 from cfr_ray.data.sources import DomainFiles, check_name
@@ -13,6 +14,7 @@ from cfr_ray.evaluation.record import Score
 from cfr_ray.registry.champions import finish_interrupted
 from cfr_ray.registry.manifest import Domain, Release
 from cfr_ray.registry.review import Verdict
+from cfr_ray.registry.run_data import RunData
 from cfr_ray.registry.store import CHALLENGER, Registry
 from cfr_ray.results import MergedPart, MergeSuggestions, Merging, SuggestedPair
 from cfr_ray.routing.merging import centres_of, distance
@@ -72,7 +74,11 @@ def merge(
                 if left_out:
                     progress.warn([f"{left_out:,} rows of DATA had no room for an answer."])
             change = _change(merged, settings, defaults, training)
-            release, verdict = commit(context, registry, change)
+            read = [
+                RunData.of(name, "train", request.data[given].location, rows)
+                for given, rows in distilling.rows.items()
+            ]
+            release, verdict = commit(context, registry, replace(change, data=read))
         cache.checkpoints(name).delete_folder()
     return release, verdict, _merging(merged, release, bool(distilling.rows)), progress.warnings
 
@@ -127,7 +133,8 @@ def _members(base: Release, request: MergeRequest) -> list[Domain]:
     for name in names:
         base.require_domain(name)
     if len(names) < max(2, len(request.names)):
-        raise InputError("Name two or more different domains, as in: cfr merge A B --into NAME")
+        example = cfr_command("merge", "A", "B", "--into", "NAME")
+        raise InputError(f"Name two or more different domains, as in: {example}")
     owner = base.manifest.merged_into.get(into, into)
     if base.manifest.domain(owner) and owner not in names:
         raise InputError(
