@@ -1,5 +1,6 @@
 """Gathering a release's figures, and filling the template."""
 
+from datetime import UTC, datetime
 from importlib import resources
 
 import jinja2
@@ -8,8 +9,9 @@ from cfr_ray.data.location import Location
 from cfr_ray.errors import InputError
 from cfr_ray.evaluation.tables import comparison_table
 from cfr_ray.registry.comparisons import find_comparison
+from cfr_ray.registry.history import summary_of
 from cfr_ray.registry.manifest import Release
-from cfr_ray.registry.store import Registry
+from cfr_ray.registry.store import CHALLENGER, CHAMPION, Registry
 from cfr_ray.registry.summaries import evaluation_of, status_of
 from cfr_ray.registry.tracking import loss_curve
 from cfr_ray.report import plots
@@ -27,8 +29,13 @@ def write_report(registry: Registry, release: Release, out: Location, mistakes: 
     curves = {d.name: loss_curve(registry, d.expert) for d in release.manifest.domains}
     comparison = find_comparison(registry)
     template = (resources.files("cfr_ray.report") / "page.html").read_text("utf-8")
+    aliases, version = registry.aliases(), registry.version(release.number)
+    summary = summary_of(version, aliases)
     page = jinja2.Template(template, autoescape=True, undefined=jinja2.StrictUndefined).render(
-        status=status_of(registry.agent, release, registry.aliases()),
+        status=status_of(registry.agent, release, aliases),
+        summary=summary,
+        waits=CHALLENGER in summary.aliases and CHAMPION not in summary.aliases,
+        written=datetime.now(UTC),
         evaluation=evaluation,
         findings=findings,
         curves={name: curve for name, curve in curves.items() if curve},
@@ -36,7 +43,7 @@ def write_report(registry: Registry, release: Release, out: Location, mistakes: 
         table=comparison and comparison_table(comparison),
         worst=worst,
         most_listed=_MOST_LISTED,
-        release_flags=f"--agent {registry.agent} --release {release.number}",
+        command=registry.command,
         warnings=warnings,
         plots=plots,
     )

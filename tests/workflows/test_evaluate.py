@@ -41,16 +41,17 @@ def test_changing_a_scorer_needs_no_model_and_no_test_file(graded, monkeypatch):
             agent.evaluate(overrides={key: "exact"})
 
 
-def test_the_report_copies_mistakes_only_on_request_and_as_text(graded, tmp_path):
+def test_the_report_shows_wrong_answers_as_text_and_questions_only_on_request(graded, tmp_path):
     (agent, folder), file = graded, tmp_path / "report.html"
     agent.report(file)
-    assert "onerror" not in file.read_text() and "what colour" not in file.read_text()
+    assert MARKUP not in file.read_text() and "what colour" not in file.read_text()
     for text in ("colour: 1 of 9 wrong", "id =1+1, colour/test.jsonl row 2, images/25.png"):
         assert text in file.read_text()
     agent.report(file, mistakes=3)
     with browser.page_at(file.as_uri()) as page:
         lines = page.locator("#mistakes article div").all_inner_texts()
         assert lines == ["what colour", f"Expected {MARKUP}", "Answer green", "Expert colour"]
+        assert page.locator("#mistakes td").all_text_contents()[1:] == [MARKUP, "green", "colour"]
         assert page.locator("#mistakes img").evaluate("image => image.naturalWidth") == 16
     hidden = folder.rename(folder.with_name("hidden"))
     try:
