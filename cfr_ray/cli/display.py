@@ -8,6 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from cfr_ray.config.command_line import cfr_command
 from cfr_ray.data.fields.usage import describe
 from cfr_ray.evaluation.tables import comparison_table, orders_table
 from cfr_ray.results import (
@@ -106,10 +107,13 @@ def _predictions(result: Predictions) -> None:
 @show.register
 def _status(result: Status) -> None:
     say(f"Agent {result.agent}, release {result.release}: {result.method} on {result.backbone}")
-    table(
-        ["Domain", "Rows", "Answers by", "Expert"],
-        ([d.name, f"{d.rows:,}", _VIA[d.via], d.expert_sha256[:12]] for d in result.domains),
-    )
+    if result.domains:
+        table(
+            ["Domain", "Rows", "Answers by", "Expert"],
+            ([d.name, f"{d.rows:,}", _VIA[d.via], d.expert_sha256[:12]] for d in result.domains),
+        )
+    else:
+        _no_domain(result.release)
     say(
         f"Champion: {result.champion or 'none'}. Challenger: {result.challenger or 'none'}. "
         f"Router: {result.router_sha256[:12]}."
@@ -121,8 +125,15 @@ def _status(result: Status) -> None:
         say(f"Problem: {problem}")
 
 
+def _no_domain(release: int) -> None:
+    say(f"Release {release} knows no domain. To teach it one: {cfr_command('learn', 'DATA')}")
+
+
 @show.register
 def _evaluation(result: Evaluation) -> None:
+    if not result.domains:
+        _no_domain(result.release)
+        return
     rows: list[list[object]] = [
         [f"Release {stage}", *row] for stage, row in zip(result.stages, result.matrix, strict=True)
     ]
@@ -179,7 +190,8 @@ def _comparison(result: Comparison) -> None:
     cut = len(result.domains) + 1  # In two, so that it fits a terminal.
     table(header[:cut], [row[:cut] for row in rows])
     table([header[0], *header[cut:]], [[row[0], *row[cut:]] for row in rows])
-    say("Percent; ± is half of a 95% interval over test rows. `cfr report` plots this.")
+    say("Percent; ± is half of a 95% interval over test rows.")
+    say(f"To plot it: {cfr_command('report', '--out', 'report.html')}")
 
 
 @show.register
@@ -204,9 +216,10 @@ def _released(result: Released) -> None:
         say(f"Release {result.release} is the champion: {result.reason}.")
     else:
         say(f"Release {result.release} waits as challenger: {result.reason}.")
-        say(f"To serve it: cfr promote {result.release}")
+        say(f"To serve it: {cfr_command('promote', result.release)}")
         if result.champion:
-            say("To discard it: cfr rollback. Until then, later releases build on it.")
+            say(f"To discard it: {cfr_command('rollback')}")
+            say("Until then, later releases build on it.")
 
 
 @show.register
@@ -217,7 +230,7 @@ def _merged(result: Merged) -> None:
     say(f"Stored: {merged.bytes_after / 1e6:.1f} MB in place of {merged.bytes_before / 1e6:.1f}.")
     _released(result)
     if not (result.promoted or merged.distilled):
-        say("To do better, discard it with cfr rollback, and merge again with DATA to distil on.")
+        say("To do better, discard it, and merge again with DATA to distil on.")
 
 
 @show.register
@@ -228,7 +241,8 @@ def _suggestions(result: MergeSuggestions) -> None:
     table(["Pair", "Distance"], ([" ".join(p.domains), f"{p.distance:.3g}"] for p in pairs))
     for pair in (each for each in pairs if each.obstacle):
         say(f"{' and '.join(pair.domains)} cannot be merged yet: {pair.obstacle}.")
-    say("To merge a pair: cfr merge A B --into NAME [DATA...]")
+    say(f"To merge a pair: {cfr_command('merge', 'A', 'B', '--into', 'NAME')}")
+    say("Add DATA after NAME to distil on it.")
 
 
 @show.register
@@ -253,7 +267,7 @@ def _upgraded(result: Upgraded) -> None:
     _list_settings(_LASTING, result.lasting)
     if not result.promoted:
         say(f"Release {result.release} waits as challenger: {result.reason}.")
-        say(f"To promote it: cfr promote {result.release} --agent {result.agent}")
+        say(f"To promote it: {cfr_command('promote', result.release, agent=result.agent)}")
     say(f"Agent {result.old.agent} is unchanged. To use the new one, pass --agent {result.agent}.")
 
 
@@ -337,11 +351,11 @@ def _exported(result: Exported) -> None:
     if not (vllm := result.vllm):
         return
     if vllm.heads:
-        say(f"vLLM runs no heads, so these domains are left to cfr serve: {', '.join(vllm.heads)}.")
+        say(f"vLLM runs no heads, so these domains are left to `serve`: {', '.join(vllm.heads)}.")
     for note in vllm.notes:
         say(note)
     if vllm.experts and vllm.command:
         say("\nWith vLLM alone, nothing routes, and a request names its domain as the model:")
         say(f"  {vllm.command}")
-    say("\nBehind cfr serve --upstream URL, which routes and loads the experts itself:")
+    say("\nBehind `serve --upstream URL`, which routes and loads the experts itself:")
     say(f"  {vllm.upstream_command}")

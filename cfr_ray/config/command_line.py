@@ -4,7 +4,9 @@ import shlex
 from collections.abc import Sequence
 from contextvars import ContextVar
 
-_options_in_use: ContextVar[Sequence[str]] = ContextVar("options_in_use", default=())
+_UNKNOWN = ("--agent", "AGENT", "--home", "HOME")
+"""For a Ray worker, which knows no agent. Without them, a command would reach the default one."""
+_options_in_use: ContextVar[Sequence[str]] = ContextVar("options_in_use", default=_UNKNOWN)
 
 
 def use_options(options: Sequence[str]) -> None:

@@ -1,11 +1,11 @@
 """What one call asks for, laid over the agent's defaults."""
 
-import shlex
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from cfr_ray.config.command_line import cfr_command
 from cfr_ray.config.files import Config, read_config, without_presets_model
 from cfr_ray.config.lifetimes import (
     UNUSED_BY_METHOD,
@@ -43,7 +43,7 @@ class RequestedSettings:
         for key in reversed(self.overrides):  # Those that the user gave come last.
             if command not in (commands := commands_using(key)):
                 raise SettingsError(
-                    f"{key}: `cfr {command}` does not use this setting, so leave it out. "
+                    f"{key}: `{command}` does not use this setting, so leave it out. "
                     f"It applies only to {', '.join(commands)}."
                 )
         return self
@@ -62,7 +62,7 @@ class RequestedSettings:
             advice = "Leave it out, or pass it when you learn new data."
             if "reroute" in commands_using(key):
                 text = "null" if value is None else value
-                advice = f"To change it, run: cfr reroute --set {shlex.quote(f'{key}={text}')}"
+                advice = f"To change it, run: {cfr_command('reroute', '--set', f'{key}={text}')}"
             raise SettingsError(
                 f"{key}: every domain was already learned, so there is no new release to keep "
                 f"this setting. {advice}"
@@ -117,7 +117,7 @@ class RequestedSettings:
                 raise SettingsError(
                     f"{key}: this agent uses {has}, and an agent keeps the models that it began "
                     "with. To learn its domains again into another agent, run: "
-                    f"cfr upgrade --to NEW_AGENT --set {shlex.quote(f'{key}={wants}')}"
+                    + cfr_command("upgrade", "--to", "NEW_AGENT", "--set", f"{key}={wants}")
                 )
 
     def _refuse_unused_by(self, agent: Settings) -> None:

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import huggingface_hub
 
+from cfr_ray.config.command_line import cfr_command
 from cfr_ray.config.verbosity import is_verbose
 from cfr_ray.data.hub_errors import reason_for
 from cfr_ray.errors import SettingsError
@@ -151,7 +152,9 @@ class ModelSource:
                 f"{where}: the weights in {folder} are not those that this agent was taught on, "
                 f"so its answers would be wrong. Put them back, or set {self.variable} to a copy "
                 "of them. To learn its domains again on the new weights, run: "
-                f"cfr upgrade --to NEW_AGENT --set {self.revision_setting}=null"
+                + cfr_command(
+                    "upgrade", "--to", "NEW_AGENT", "--set", f"{self.revision_setting}=null"
+                )
             )
 
     def _commit_on_hub(self, fetch: list[str] | None) -> str:

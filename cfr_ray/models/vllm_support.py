@@ -24,7 +24,7 @@ RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 _LAYER = r"\.layers\.\d+\.(self_attn\.([qkvo]|qkv)_proj|mlp\.(gate|up|down|gate_up)_proj)"
 _OPTIONS = ("use_dora", "lora_bias", "layer_replication", "use_bdlora", "use_qalora")
 _PLAIN_STARTS = ("gaussian", "eva", "orthogonal", "mica", "lora_ga")
-_WITHOUT_VLLM = "Serve it with cfr serve, without --upstream"
+_WITHOUT_VLLM = "Serve it without --upstream"
 
 
 @dataclass(frozen=True)

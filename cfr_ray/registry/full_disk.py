@@ -34,7 +34,7 @@ def full_disk(error: BaseException, home: Home, agent: str) -> DiskFullError | N
     folder = home.folder if folder.is_relative_to(home.folder) else folder
     return DiskFullError(
         f"The disk that holds {folder} is full. Free some space there, then run this again. "
-        f"To delete the agent's old releases, run: cfr gc --keep 1 {home.flags(agent)}"
+        f"To delete the agent's old releases, run: {home.command(agent, 'gc', '--keep', 1)}"
     )
 
 

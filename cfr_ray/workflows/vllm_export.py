@@ -157,7 +157,7 @@ def _prompt_notes(prompter: Prompter) -> list[str]:
     if _pads_images(prompter):
         return [
             "The experts were trained on padded images (backbone.pad_images), and vLLM cannot pad "
-            "them, so there is no command for vLLM alone. cfr serve --upstream pads them."
+            "them, so there is no command for vLLM alone. `serve --upstream` pads them."
         ]
     notes = ["The experts were trained with images before the text, so send them in that order."]
     sample, inputs = prompter.example()

@@ -64,7 +64,7 @@ def test_a_setting_that_the_command_would_ignore_is_refused(trained, domains, co
 
 
 def test_serve_and_a_stored_evaluation_refuse_what_they_would_ignore(trained):
-    with pytest.raises(SettingsError, match="`cfr serve` does not use"):
+    with pytest.raises(SettingsError, match="`serve` does not use"):
         trained.serve(overrides={"data.question": "Why?"})
-    with pytest.raises(SettingsError, match="`cfr evaluate` does not use"):
+    with pytest.raises(SettingsError, match="`evaluate` does not use"):
         trained.evaluate(overrides={"encode.batch_size": 1})

@@ -38,7 +38,7 @@ def test_the_printed_command_serves_the_answers_that_we_give(llava, domains, tmp
     result = agent.export(tmp_path / "it's here, $HOME", release=2, target="vllm")
     show(result)
     printed = capsys.readouterr().out
-    assert "left to cfr serve: bins" in printed and result.vllm.command in printed
+    assert "left to `serve`: bins" in printed and result.vllm.command in printed
     assert "--max-lora-rank 32" in result.vllm.command and "images before" in printed
     with VllmStandIn.from_command(result.vllm.command) as vllm:
         client = OpenAI(base_url=f"{vllm.url}/v1", api_key="unused")

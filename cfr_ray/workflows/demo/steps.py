@@ -1,14 +1,13 @@
 """`cfr demo`: three domains from wrong to right, and a photo that belongs to none."""
 
 import json
-import shlex
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
+from cfr_ray.config.command_line import cfr_command
 from cfr_ray.evaluation.scorers import exact_match
-from cfr_ray.registry.home import Home
 from cfr_ray.results import Answer, Demo, DemoDomain, Released
 from cfr_ray.runtime.progress import Progress
 from cfr_ray.workflows.demo.data import unrelated_photo, write_demo_data
@@ -68,14 +67,11 @@ def run_demo(agent: Agent, data: Path) -> Demo:
         )
     unrelated, image = ask(domains[0].question, unrelated_photo()), str(firsts[0][0])
     commands = [["ask", domains[0].question, "--image", image], ["serve"], ["evaluate"]]
-    flags = ["--agent", agent.name]
-    if agent.home and agent.home != Home.find().folder:
-        flags += ["--home", str(agent.home)]
-    to_try = [shlex.join(["cfr", *command, *flags]) for command in commands]
+    commands.append(["learn", "YOUR_DATA"])
     return Demo(
         **dict(released),
         demo=domains,
-        try_next=[*to_try, "cfr learn YOUR_DATA"],
+        try_next=[cfr_command(*words) for words in commands],
         unrelated=unrelated,
     )
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from cfr_ray.config.command_line import cfr_command
 from cfr_ray.config.requested import RequestedSettings
 from cfr_ray.config.settings import Settings
 from cfr_ray.data.rows import Rows
@@ -80,7 +81,7 @@ def _require_head(release: Release, name: str) -> Domain:
         raise InputError(
             f"In release {release.number}, {name} has trained weights, such as a LoRA, which "
             "cannot forget single rows. Remove them from its data, and run: "
-            f"cfr learn {name}=DATA --replace"
+            + cfr_command("learn", f"{name}=DATA", "--replace")
         )
     return domain
 
@@ -112,7 +113,7 @@ def _refuse_unknown(name: str, rows: Rows, edits: Sequence[WithoutRows]) -> None
     if not edits[0].is_complete:
         advice += (
             " An earlier version kept no hashes of the rows that it learned. To drop those, remove "
-            f"them from the data, and run: cfr learn {name}=DATA --replace"
+            f"them from the data, and run: {cfr_command('learn', f'{name}=DATA', '--replace')}"
         )
     raise DataError(
         f"{name} never learned, or has already forgotten, {len(unknown):,} of these "
@@ -156,7 +157,7 @@ def _purge(
         end_release(registry, number, f"a part of {name}{PURGED}")
     left += sweep(registry, runs_comparing(registry, name))
     left += [
-        f"The same rows in agent {agent}, which `cfr upgrade` links to this one."
+        f"The same rows in agent {agent}, which `upgrade` links to this one."
         for agent in related_agents(registry)
     ]
     report = Purge(ended=ended, not_reached=left + untracked_copies(registry))

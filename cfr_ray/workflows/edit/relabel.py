@@ -6,6 +6,7 @@ from difflib import get_close_matches
 
 from threadpoolctl import threadpool_limits
 
+from cfr_ray.config.command_line import cfr_command
 from cfr_ray.config.requested import RequestedSettings
 from cfr_ray.data.labels import OUT_OF_SCOPE, SEPARATOR, joined_labels, key_of, labels_in
 from cfr_ray.data.sample import check_text
@@ -100,7 +101,7 @@ def _renaming(base: Release, domain: Domain, changes: Changes) -> _Renaming:
     if all(known[old] == new for old, new in new_names.items()):
         raise InputError("Give at least one change, as OLD=NEW to rename or OLD= to remove.")
     if set(staying.values()) == {OUT_OF_SCOPE}:
-        raise InputError(f"That removes every answer. Run: cfr forget {domain.name}")
+        raise InputError(f"That removes every answer. Run: {cfr_command('forget', domain.name)}")
     return _Renaming(new_names, several)
 
 

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from cfr_ray.config.command_line import cfr_command
 from cfr_ray.data.labels import OUT_OF_SCOPE, key_of, labels_in
 from cfr_ray.data.rows import Rows
 from cfr_ray.errors import InputError
@@ -68,7 +69,8 @@ class WithoutRows:
         with threadpool_limits(1):
             head = head_without(head, gone, features)
             if not set(head.answers) - {OUT_OF_SCOPE}:
-                raise InputError(f"That leaves no row to answer. Run: cfr forget {domain.name}")
+                command = cfr_command("forget", domain.name)
+                raise InputError(f"That leaves no row to answer. Run: {command}")
             readout = replace(base.readout(domain), head=head.solve())
             moments, ledger = router_without(load_moments(files), self.ledger, positions, features)
         pins = self._pins_left(load_pins(files), features)

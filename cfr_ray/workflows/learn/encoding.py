@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from cfr_ray.config.command_line import cfr_command
 from cfr_ray.models.memory import Footprint, TrainingLoad
 from cfr_ray.stages.describe import BackboneFacts, describe_backbone
 from cfr_ray.stages.encode import Split, encode
@@ -60,7 +61,8 @@ def _about_shrinking(job: Job, plan: ExpertPlan, facts: BackboneFacts | None) ->
     if (factor := math.sqrt(width * height / seen.pixels)) < _SHRUNK_FAR:
         return []
     # Only a first `learn` can set these.
-    command = "run `cfr upgrade --to NEW_AGENT` with" if job.call.start else "start the agent with"
+    upgrade = cfr_command("upgrade", "--to", "NEW_AGENT")
+    command = f"run `{upgrade}` with" if job.call.start else "start the agent with"
     return [
         f"{plan.domain.name}: a typical image of {width:,} × {height:,} pixels is shrunk to "
         f"1/{factor:.1f} of its side, so small print and fine detail are lost. To keep more, "

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from cfr_ray.config.command_line import cfr_command
 from cfr_ray.data.checking import Checker
 from cfr_ray.data.finding import find_files
 from cfr_ray.data.labels import OUT_OF_SCOPE, key_of
@@ -140,5 +141,6 @@ def _about_lost(name: str, lost: int, total: int) -> str:
     return (
         f"{name}: {lost:,} of its {total:,} earlier corrections no longer hold. One is lost if its "
         "file is needed and has gone or changed, if the new rows lack its label, or if "
-        f"train.corrections is 0. To give them again: cfr learn {name}=FILE --extend"
+        "train.corrections is 0. To give them again: "
+        + cfr_command("learn", f"{name}=FILE", "--extend")
     )

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from cfr_ray.config.command_line import cfr_command
 from cfr_ray.config.settings import ENGLISH_EMBEDDER, MULTILINGUAL_EMBEDDER
 from cfr_ray.models.hub import ModelSource
 from cfr_ray.workflows.learn.checks import CheckedDomain
@@ -26,12 +27,12 @@ def with_readable_language(
         return job, domains
     found = f"{', '.join(foreign)}: many rows are not in English"
     if not job.call.chooses_embedder or ModelSource.of_embedder(router, "text_embedder").copy:
-        command = f"cfr upgrade --to NEW_AGENT --set router.text_embedder={MULTILINGUAL_EMBEDDER}"
-        flags = job.registry.home.flags(job.registry.agent)
+        setting = f"router.text_embedder={MULTILINGUAL_EMBEDDER}"
+        command = cfr_command("upgrade", "--to", "NEW_AGENT", "--set", setting)
         job.warn(
             [
                 f"{found}, and this agent's text embedder reads only English. To learn every "
-                f"domain again with a multilingual one, run: {command} {flags}"
+                f"domain again with a multilingual one, run: {command}"
             ]
         )
         return job, domains

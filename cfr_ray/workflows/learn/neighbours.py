@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from cfr_ray.config.command_line import cfr_command
 from cfr_ray.errors import StorageError
 from cfr_ray.registry.manifest import Manifest, Release
 from cfr_ray.routing.familiarity import FEWEST_SUBJECTS
@@ -75,9 +76,8 @@ def about_taken_rows(manifest: Manifest, name: str) -> list[str]:
 
 
 def about_by_name(name: str) -> str:
-    return (
-        f"If they overlap on purpose, have callers name {name}, and run: "
-        f"cfr reroute --set domains.{name}.router.by_name=true"
+    return f"If they overlap on purpose, have callers name {name}, and run: " + cfr_command(
+        "reroute", "--set", f"domains.{name}.router.by_name=true"
     )
 
 

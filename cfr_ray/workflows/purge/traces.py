@@ -47,8 +47,8 @@ def in_related_agents(registry: Registry, name: str, holders: Sequence[Release])
         if not found and _has_checkpoints(other, name, releases):
             found = [name]
         lines += [
-            f"{each} in agent {agent}, which `cfr upgrade` links to this one. To delete it, run: "
-            f"cfr forget {each} --purge {registry.home.flags(agent)}"
+            f"{each} in agent {agent}, which `upgrade` links to this one. To delete it, run: "
+            + registry.home.command(agent, "forget", each, "--purge")
             for each in dict.fromkeys(found)
         ]
     return lines
@@ -100,7 +100,7 @@ def clear_caches(registry: Registry, name: str, releases: list[Release]) -> list
 def untracked_copies(registry: Registry) -> list[str]:
     return [
         *(f"{backup}, a backup." for backup in registry.home.folder.glob("mlflow.db.backup-*")),
-        "Logs from `cfr serve --log`, and files from `cfr inbox --out`, which are not covered. "
+        "Logs from `serve --log`, and files from `inbox --out`, which are not covered. "
         "They hold its requests and answers until they expire or you delete them.",
         "Exports, reports, predictions and copies of the home, which are not tracked.",
     ]

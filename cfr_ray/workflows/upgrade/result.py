@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from cfr_ray.config.command_line import cfr_command
 from cfr_ray.registry.manifest import Domain
 from cfr_ray.registry.review import Verdict
 from cfr_ray.registry.scoring import scorer_of
@@ -21,7 +22,7 @@ def side_by_side(
     warnings: Sequence[str],
 ) -> Upgraded:
     new = target.release(CHALLENGER)
-    domains = [_compared(plan, new.manifest.domain(plan.name)) for plan in plans]
+    domains = [_compared(plan, new.manifest.domain(plan.name), target.agent) for plan in plans]
     usages = {name: usage for done in learned for name, usage in done.usages.items()}
     return Upgraded(
         **dict(status_of(target.agent, new, target.aliases())),
@@ -39,14 +40,15 @@ def side_by_side(
     )
 
 
-def _compared(plan: DomainPlan, new: Domain | None) -> UpgradedDomain:
+def _compared(plan: DomainPlan, new: Domain | None, new_agent: str) -> UpgradedDomain:
     old, notes = plan.old, list(plan.notes)
     same_test = new is not None and bool(old.tests) and _tested_on(old) == _tested_on(new)
     if new and old.tests and not same_test:
+        command = cfr_command("evaluate", f"{old.name}=DATA", agent=new_agent)
         notes.append(
             "Its test rows or its scorer have changed, so the two figures do not compare."
             if new.tests
-            else "It has no test rows now. `cfr evaluate NAME=DATA` scores others."
+            else f"It has no test rows now. To score others, run: {command}"
         )
     return UpgradedDomain(
         name=old.name,
