@@ -124,7 +124,7 @@ def test_an_outage_keeps_the_known_keys_and_opens_nothing(embedded, tmp_path, mo
     monkeypatch.undo()
     monkeypatch.setattr(MlflowClient, "get_registered_model", down)
     with serving(agent, key="the admin's", first=first) as server:
-        assert ask(server, bearer("")).status_code == 503
+        assert ask(server, bearer("x")).status_code == 503
         assert ask(server, key).json()["error"]["code"] == "keys_unavailable"
         assert ask(server, bearer("the admin's")).status_code == 200
 

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import from_json
+
 from cfr_ray.data.location import Location
 from cfr_ray.feedback.log.erasures import note_erasure
 from cfr_ray.feedback.log.folder import FEEDBACK, IMAGES, REQUESTS, LogFile, LogFolder
@@ -18,10 +20,6 @@ from cfr_ray.feedback.log.reading import parse_line
 
 SETTLE_SECONDS = 10.0
 """A bucket has no lock, so erasing waits this long for any write that has already begun."""
-_ASKER = re.compile(
-    rb'"agent":"([^"]*)","time":[^,]*,"id":"([^"]*)",(?:"index":\d+,)?"user":"([^"]*)"'
-)
-"""How a request with a `user` begins, even if a full disk cut its line short."""
 _IMAGE = re.compile(IMAGE_NAME.encode())
 
 
@@ -108,13 +106,13 @@ class PersonInLog:
     def _read(self, file: LogFile) -> _Scanned:
         segment = _Scanned(file.size)
         for line in _lines(file):
-            agent = reply = user = None
-            if match := _ASKER.search(line):
-                agent, reply, user = (each.decode(errors="replace") for each in match.groups())
+            fields = _fields(line)
+            agent, user = fields.get("agent", ""), fields.get("user")
+            if user:
                 segment.askers.add((agent, user.partition(".")[0]))
-            if reply and agent == self._agent and user in self._users:
+            if agent == self._agent and user in self._users:
                 segment.own_lines.append(line)
-                segment.own_ids.add(reply)
+                segment.own_ids.add(fields["id"])
             else:
                 segment.others_images.update(_IMAGE.findall(line))
         return segment
@@ -141,20 +139,25 @@ def _delete_feedback(file: LogFile, ids: set[str]) -> int:
     """Delete the lines about these replies, and return how many there were."""
     lines, kept = _lines(file), []
     for line in lines:
-        try:
-            fields: dict[str, Any] = json.loads(line)
-        except ValueError:  # A full disk cut it short.
-            kept += [] if any(reply.encode() in line for reply in ids) else [line]
-            continue
+        fields = _fields(line)
         if fields.get("id") in ids:
             continue
         rows = fields.get("rows", [])
-        if len(others := [row for row in rows if row[0] not in ids]) < len(rows):
+        if len(others := [row for row in rows if ids.isdisjoint(row[:1])]) < len(rows):
             line = json.dumps(fields | {"rows": others}).encode()
         kept.append(line)
     if kept != lines:
         _rewrite(file, kept)
     return len(lines) - len(kept)
+
+
+def _fields(line: bytes) -> dict[str, Any]:
+    """Return as much as can be read, since a full disk may have cut the line short."""
+    try:
+        fields = from_json(line, allow_partial=True)
+    except ValueError:
+        return {}
+    return fields if isinstance(fields, dict) else {}
 
 
 def _lines(file: LogFile) -> list[bytes]:

@@ -50,7 +50,7 @@ class LoggedRequest(Line, frozen=True):
     index: int = 0
     """Which of a completion's prompts it is."""
     user: str | None = None
-    """A keyed hash of the request's `user`. Erasing reads it here, even in a torn line."""
+    """A keyed hash of the request's `user`. It comes early, so that a torn line still has it."""
     path: str
     model: str
     """What the caller asked for: `auto`, `base` or a domain."""

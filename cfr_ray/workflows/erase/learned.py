@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from cfr_ray.config.settings import DataSettings
+from cfr_ray.config.values import with_values
 from cfr_ray.data.checking import Checker
 from cfr_ray.data.location import Location
 from cfr_ray.data.sources import Source
@@ -21,9 +24,6 @@ from cfr_ray.inference.expert_set import BASE
 from cfr_ray.registry.manifest import Domain, Release
 from cfr_ray.registry.releases import ReleaseReader
 from cfr_ray.routing.router import Route
-
-_PLAIN_READING = {"template": None, "images": None, "encoding": "utf-8"}
-"""The `data.*` settings under which the inbox's rows are read as they stand."""
 
 
 @dataclass(frozen=True)
@@ -130,23 +130,35 @@ class _Prompts:
     def __init__(self, file: Location, requests: Sequence[LoggedRequest]) -> None:
         self._source = Source(file)
         self._by_id = {Row(request).as_json()["id"]: request for request in requests}
-        self._known: dict[str, tuple[list[LoggedRequest], Any]] = {}
+        self._known: dict[str, tuple[list[LoggedRequest], np.ndarray]] = {}
 
-    def read(self, settings: DataSettings) -> tuple[list[LoggedRequest], Any]:
+    def read(self, settings: DataSettings) -> tuple[list[LoggedRequest], np.ndarray]:
         """Return the requests that can be read with these settings, and their hashes."""
         if (key := settings.model_dump_json()) not in self._known:
             rows = Checker(settings).rows([self._source], answers=False)
-            self._known[key] = [self._by_id[sample.id] for sample in rows], rows.prompts
+            ids = [sample.id for sample in rows]
+            named = [at for at, each in enumerate(ids) if each in self._by_id]
+            self._known[key] = [self._by_id[ids[at]] for at in named], rows.prompts[named]
         return self._known[key]
 
 
 def _readings(release: Release, domain: Domain) -> Iterator[tuple[DataSettings, dict[str, Any]]]:
     """Yield how `forget --rows` reads for this domain, and then how the inbox's rows are read."""
     data = domain.trainings[0].settings.data.model_copy(update={"holdout": 0.0})
-    own = release.manifest.settings.model_copy(update={"data": data}).reading
-    yield own, {}
-    if changes := {k: v for k, v in _PLAIN_READING.items() if getattr(own, k) != v}:
-        yield own.model_copy(update=changes), {f"data.{k}": v for k, v in changes.items()}
+    own = release.manifest.settings.model_copy(update={"data": data})
+    yield own.reading, {}
+    plain = {
+        "data.template": None,
+        "data.images": None,
+        "data.encoding": "utf-8",
+        "data.ignore": "",
+    }
+    # `--set` cannot remove a column's name, so each gets the key that the inbox writes.
+    plain |= {
+        f"data.columns.{role}": {"turns": "messages"}.get(role, role) for role in data.columns
+    }
+    if changes := {k: v for k, v in plain.items() if with_values(own, {k: v}).data != data}:
+        yield with_values(own, changes).reading, changes
 
 
 def _corrected(

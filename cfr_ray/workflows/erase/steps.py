@@ -31,6 +31,7 @@ def erase_user(home: Home, agent: str, place: Location, user: str, out: Location
         person = PersonInLog(log, agent, {user_hash(secret, user) for secret in secrets})
         requests = person.requests()
         found = learned_rows(reader, release, log, requests, person.feedback()) if requests else ()
+        lacking = sum(not all(log.image(n).is_file() for n in each.images) for each in requests)
         learned = [_written(each, out, log) for each in found]
     except OSError as error:
         raise StorageError(f"Nothing was erased, since a file failed: {error}") from None
@@ -42,6 +43,11 @@ def erase_user(home: Home, agent: str, place: Location, user: str, out: Location
             f"{place} is not fully erased ({error}). Run this again.{kept}"
         ) from None
     warnings = _unreached(person, agent, {*map(secret_id, secrets)})
+    if lacking:
+        warnings.append(
+            f"The images of {lacking:,} requests had left the log, so it cannot be told whether "
+            "those were learned."
+        )
     if not deleted.requests:
         warnings.append(f"The log has no request to {agent} whose `user` is exactly {user!r:.120}.")
     return Erased(
@@ -87,8 +93,10 @@ def _written(found: Found, out: Location, log: LogFolder) -> LearnedRows:
                 os.close(descriptor)
     command = None
     if found.domain and not found.domain.is_trained:
-        sets = (("--set", f"{key}={value or 'null'}") for key, value in found.overrides.items())
-        command = cfr_command("forget", name, "--rows", file, *(w for pair in sets for w in pair))
+        options = ["--rows", str(file)]
+        for key, value in found.overrides.items():
+            options += ["--set", f"{key}={'null' if value is None else value}"]
+        command = cfr_command("forget", name, *options)
     return LearnedRows(domain=name, file=str(file), rows=len(found.rows), command=command)
 
 
