@@ -316,7 +316,8 @@ def test_the_printed_commands_work_when_they_are_pasted(
             ask(server, f"will it rain in Oslo on day {number}")
     for line in lines:
         paste(line)
-    assert {each.name: each.rows for each in agent.status().domains}["boil_eggs"] == 6
+    rows = {each.name: each.rows for each in agent.status(release="challenger").domains}
+    assert rows["boil_eggs"] == 6
     assert agent.inbox(logged.folder).learned == 7
 
 

@@ -26,6 +26,7 @@ let list = null;
 let shown = null; // The key of the request that is on the card.
 let listed = 200; // How many requests of each list are asked for.
 let loads = 0; // Counted, so that a slow reply does not replace a later one.
+let isLoading = false;
 let isStale = false; // Whether something was saved after the lists were asked for.
 let hasTyped = false; // Whether Ctrl+Z belongs to the text.
 let typing;
@@ -49,7 +50,7 @@ async function load(wanted) {
   const number = ++loads;
   $("summary").textContent = "Reading the log…";
   try {
-    isStale = false;
+    [isLoading, isStale] = [true, false];
     await work.sent();
     const {confirmed} = work;
     const [loaded] = await Promise.all([api.call(`v1/inbox?most=${listed}`, key()).then(api.json), learning.refresh()]);
@@ -65,6 +66,8 @@ async function load(wanted) {
       $("key").hidden = false;
       $("key").focus();
     }
+  } finally {
+    if (number === loads) isLoading = false;
   }
 }
 
@@ -113,7 +116,7 @@ function choose(chosen) {
     `${each.title} · ${each.total}`,
   )));
   const button = $("lists").children[lists.indexOf(list)];
-  $("lists").scrollTo(button.offsetLeft - $("lists").offsetLeft, button.offsetTop - $("lists").offsetTop - button.offsetHeight);
+  $("lists").scrollLeft = button.offsetLeft - $("lists").offsetLeft;
   $("about").textContent = list.about;
   showCase();
   showLearning();
@@ -279,8 +282,9 @@ function undo() {
   noteChange();
   showProgress();
   const isHere = list.items.some(item => keyOf(item) === keyOf(action));
-  if (isHere) goTo({...action, list: list.name});
-  else load(action);
+  if (!isHere) return load(action);
+  goTo({...action, list: list.name});
+  if (isLoading) load(); // The lists that are on their way lack this undo.
 }
 
 function changeList(step) {

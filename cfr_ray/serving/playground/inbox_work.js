@@ -87,7 +87,10 @@ export class Work {
     for (const {error, ...save} of this.failures) this.#send(save);
   }
 
+  /** Give up a save that failed. Undoing this sends it again. */
   discard(failure) {
+    const {id, index, title, feedback} = failure;
+    this.#history.push({id, index, title, before: feedback});
     this.#unsaved.delete(keyOf(failure));
     this.#store();
   }
