@@ -12,6 +12,7 @@ applications:
       agent: default
       release: champion
       # upstream: http://vllm:8000   Let that vLLM server generate.
+      # learn: true   Take fine-tuning jobs. The agent must have a release.
       set:
         serve.min_replicas: 1
         serve.max_replicas: 2

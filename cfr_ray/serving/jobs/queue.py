@@ -94,8 +94,7 @@ class JobQueue:
     def get(self, identity: str) -> Job:
         """Raises NotFoundError. Show a caller only `job.seen_by(caller.reaches)`."""
         job = self.store.get(identity)
-        if not job.has_ended:  # The server that ran it may have gone.
-            self._supervisor.wake()
+        self._supervisor.wake(job)  # The server that ran it may have gone.
         return job
 
     def jobs(self) -> list[Job]:

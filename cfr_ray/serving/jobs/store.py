@@ -22,7 +22,7 @@ _ABANDONED_SECONDS = 24 * 60 * 60
 
 
 class Folders:
-    """Numbered folders, each with a record. One without its record is still being filled."""
+    """Folders by id, each with a record. One without its record is still being filled."""
 
     def __init__(self, root: Path, prefix: str, record_name: str) -> None:
         self._root, self._prefix, self._record_name = root, prefix, record_name

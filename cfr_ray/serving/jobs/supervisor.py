@@ -25,6 +25,10 @@ _AWAITING: dict[Step, tuple[Status, ...]] = {
 _POLL_SECONDS, _RETRY_SECONDS = 0.1, 5
 _MOST_CRASHES = 3
 _LOADING_SECONDS = 30 * 60
+_UNREACHED = (
+    "The job's process cannot be started or reached, and the server keeps trying. On a cluster, "
+    "that needs Ray's dashboard. The server's log has the cause."
+)
 
 
 class Supervisor:
@@ -58,11 +62,11 @@ class Supervisor:
         for thread in threads:
             thread.join()
 
-    def wake(self) -> None:
-        """Start a thread for each step that a job awaits."""
+    def wake(self, job: Job | None = None) -> None:
+        """Start a thread for the step that this job awaits, or for those that any job does."""
         with self._changing:
             for step in _AWAITING.keys() - self._threads.keys():
-                if self._next(step):
+                if (job is None or job.status in _AWAITING[step]) and self._next(step):
                     thread = threading.Thread(target=self._work, args=[step], daemon=True)
                     self._threads[step] = thread
                     thread.start()
@@ -136,8 +140,11 @@ class Supervisor:
                     if self._store.get(job.id).cancelling:
                         running.kill()
         except (OSError, RuntimeError, ValueError):
-            logger.exception("%s could not be started, or followed.", job.id)
-            self._closed.wait(_RETRY_SECONDS)
+            # It may still be running, so this is no crash: the next try joins it.
+            if not self._store.get(job.id).cancelling:
+                if _UNREACHED not in (event.message for event in self._store.events(job.id)):
+                    self._tell(job, _UNREACHED)
+                raise
 
     def _settle(self, job: Job, ending: Ending | None, head: Release | None) -> None:
         if ending and ending.error:

@@ -13,6 +13,7 @@ from cfr_ray.data.location import Location
 from cfr_ray.errors import DataError
 
 MAX_MEMBERS = 200_000
+_ENTRY_MARK = b"PK\x01\x02"
 _MAX_DEPTH = 32
 _MAX_NAME_BYTES = 200
 
@@ -38,6 +39,7 @@ def place(content: Path, name: str, folder: Path) -> Path:
         os.link(content, folder / name)
         return folder / name
     try:
+        _refuse_many_entries(content)
         with zipfile.ZipFile(content) as archive:
             _unpack(archive, content.stat().st_size, folder)
     except DataError as error:
@@ -50,10 +52,16 @@ def place(content: Path, name: str, folder: Path) -> Path:
     return Path(folders[0].path) if len(folders) == 1 and not files else folder
 
 
+def _refuse_many_entries(content: Path) -> None:
+    """Count the entries by their mark, since zipfile builds an object for each as it opens."""
+    with content.open("rb") as file:
+        pieces = iter(lambda: file.read(2**22), b"")
+        if sum(piece.count(_ENTRY_MARK) for piece in pieces) > MAX_MEMBERS:
+            raise DataError(f"it has over {MAX_MEMBERS:,} entries")
+
+
 def _unpack(archive: zipfile.ZipFile, packed_size: int, folder: Path) -> None:
     members = [member for member in archive.infolist() if not member.is_dir()]
-    if len(members) > MAX_MEMBERS:
-        raise DataError(f"it holds over {MAX_MEMBERS:,} files")
     # zipfile reads no more of a member than the size that it declares.
     limit = min(MAX_UNPACKED_UPLOAD, max(ALWAYS_ALLOWED, MAX_RATIO * packed_size))
     if sum(member.file_size for member in members) > limit:

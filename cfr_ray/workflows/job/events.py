@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
+from cfr_ray.errors import CfrError, DataError
 from cfr_ray.runtime.progress import Progress
-from cfr_ray.serving.jobs.records import Event, Job, Level, named_in
+from cfr_ray.serving.jobs.records import Event, Failure, Job, Level, named_in
 from cfr_ray.serving.jobs.store import JobStore
 
 _PLACE = re.compile(r"""(?<![\w./<])(?:[a-z0-9]+:/)?/[\w./][^\s'"`(),]*(?<![.:;])""")
@@ -76,8 +77,13 @@ class JobProgress(Progress):
         text = _HOME.sub(_OF_THE_SERVER, text.replace(str(self._store.home.folder), "<home>"))
         if not quotes_rows:
             text = _PLACE.sub(_OF_THE_SERVER, text)
-        text = text[:_MOST_CHARACTERS].encode(errors="backslashreplace").decode()
-        return f"{text}\n{_FLAGS_IN_A_JOB}" if quotes_rows and _FLAG.search(text) else text
+        return text[:_MOST_CHARACTERS].encode(errors="backslashreplace").decode()
+
+    def failure(self, error: CfrError) -> Failure:
+        """Return an error as the caller reads it, and say how a job takes any flag in it."""
+        text = self.for_the_caller(str(error), quotes_rows=isinstance(error, DataError))
+        advice = f"\n{_FLAGS_IN_A_JOB}" if _FLAG.search(text) else ""
+        return Failure(code=error.code, message=text + advice)
 
 
 class _Handler(logging.Handler):

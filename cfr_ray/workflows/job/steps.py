@@ -8,7 +8,7 @@ from cfr_ray.data.checking import Checker
 from cfr_ray.data.finding import find_files
 from cfr_ray.data.location import Location
 from cfr_ray.data.sources import DomainFiles
-from cfr_ray.errors import CfrError, DataError
+from cfr_ray.errors import CfrError
 from cfr_ray.registry.history import end_wait
 from cfr_ray.registry.manifest import Domain, Release
 from cfr_ray.registry.store import CHALLENGER, CHAMPION, Registry
@@ -44,8 +44,7 @@ def run_step(store: JobStore, identity: str, step: Step) -> None:
                 ending = _learn(store, job, registry, progress)
     except CfrError as error:
         traceback.print_exc()
-        message = progress.for_the_caller(str(error), quotes_rows=isinstance(error, DataError))
-        ending = Ending(error=Failure(code=error.code, message=message))
+        ending = Ending(error=progress.failure(error))
     except Exception:
         traceback.print_exc()
         message = "The job failed. Its output on the server has the cause."
@@ -147,6 +146,11 @@ def _tell_of(outcome: Outcome, job: Job, progress: JobProgress) -> None:
         progress.note(f"{name}: {outcome.accuracy:.1f}% of its test rows are right.")
     if counts := outcome.corrections:
         progress.note(f"{name}: {counts.fixed} of {counts.given} corrections now hold.")
+    if outcome.via == "lora" and job.request.test_data:
+        progress.note(
+            f"A later change to {name} is scored on these test rows. Send the same "
+            "validation_file with it, unless the server has serve.keep_files."
+        )
     unused = [key for key in job.request.settings if key.startswith("train.")]
     if outcome.via == "head" and unused:
         progress.note(

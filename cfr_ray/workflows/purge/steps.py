@@ -13,6 +13,7 @@ from cfr_ray.results import Purge
 from cfr_ray.runtime.executor import Executor
 from cfr_ray.runtime.locks import changing
 from cfr_ray.runtime.progress import Progress
+from cfr_ray.serving.jobs.purging import delete_jobs
 from cfr_ray.stages.commit import Change
 from cfr_ray.workflows.purge.traces import (
     clear_caches,
@@ -43,6 +44,7 @@ def delete_domain(registry: Registry, name: str, executor: Executor, progress: P
         numbers = [release.number for release in holders]
         left = elsewhere + derived_experts(registry, name, [*numbers, *ended])
         left += clear_caches(registry, name, live)
+        left += delete_jobs(registry.home, registry.agent, name)
         # Those that had ended are marked too, since a server may still have one in memory.
         for number in (*numbers, *ended):
             end_release(registry, number, name + PURGED, purged=name)

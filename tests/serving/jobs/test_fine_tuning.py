@@ -184,7 +184,7 @@ def test_files_are_stored_listed_and_deleted(idle, monkeypatch):
     folders = sorted(idle.jobs.store.root.glob("files/*"))
     monkeypatch.setattr(form, "MAX_FILE_BYTES", 1000)
     for name, data, purpose, cause in (
-        ("a.csv", b"x" * 1001, "fine-tune", "file_too_large"),
+        ("a.csv", b"x" * 1001, "fine-tune", "The file is over"),
         ("a.exe", b"x", "fine-tune", "not a data file"),
         ("a.csv", b"", "fine-tune", "empty"),
         ("a.csv", b"x", "batch", "purpose"),
