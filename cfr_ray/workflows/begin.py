@@ -30,7 +30,7 @@ def begin(
         _release_empty(registry, call, executor, progress)
     elif unused := _unused(call.start, requested):
         logger.warning(
-            "Agent %s exists, so it keeps its own %s. `cfr learn` applies another value.",
+            "Agent %s exists, so it keeps its own %s. `learn` applies another value.",
             registry.agent,
             ", ".join(unused),
         )
