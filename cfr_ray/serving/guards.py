@@ -53,10 +53,3 @@ def check_local_caller(request: Request) -> None:
     if is_proxied or not (all(map(is_loopback, hosts)) and is_same_origin(request.headers)):
         message = f"Beyond loopback, this needs a key from `keys add`, or {KEY_VARIABLE}."
         raise ApiError(403, "no_api_key_set", message)
-
-
-def check_reviewer(request: Request, digest: bytes | None) -> None:
-    if digest is None:
-        check_local_caller(request)
-    elif key_digest(sent_key(request)) != digest:
-        raise ApiError(401, "invalid_api_key", "Send the key as `Authorization: Bearer KEY`.")

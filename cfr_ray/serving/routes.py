@@ -42,7 +42,7 @@ from cfr_ray.serving.protocol import ApiError, Question, ReplicaState, Update, n
 from cfr_ray.serving.request_log import Exchange, RequestLog, require_log
 from cfr_ray.serving.uploads import Uploads
 
-Asking = TypeVar("Asking", bound=Generating | ClassifyBody)
+Asking = TypeVar("Asking", ChatBody, CompletionBody, ResponseBody, ClassifyBody)
 
 
 def http_app(

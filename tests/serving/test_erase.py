@@ -54,7 +54,7 @@ def test_a_person_leaves_the_log_and_their_rows_can_be_forgotten(agent, capfd):
     chat = talk.chat("hello", "balance", "my purse went missing on the bus")
     with serving(agent, log="log", poll_seconds=3600) as server:
         replies = [
-            ask(server, "ada", tiny.user("what have I got left, says Ada"), "transfer"),
+            ask(server, "ada", tiny.user("what is left, says Ada", tiny.png("red", 3)), "transfer"),
             ask(server, "ada", chat, "pin"),
             ask(server, "ada", tiny.user("what is my balance")),  # A row of the first training.
             ask(server, "ada", tiny.user(COLOUR, own), model="colour"),
@@ -63,6 +63,7 @@ def test_a_person_leaves_the_log_and_their_rows_can_be_forgotten(agent, capfd):
         others = ask(server, "bob", tiny.user("what is Bob's balance"), "pin")
         ask(server, None, tiny.user(COLOUR, shared), model="colour")
         agent.learn(f"bank={agent.inbox('log', out='todo').files['bank']}", extend=True)
+        agent.promote("challenger")  # These corrections are wrong, so they fail the review.
         learned, before = rows_of(agent, "bank"), contents("log")
 
         Path("file").touch()
@@ -74,7 +75,7 @@ def test_a_person_leaves_the_log_and_their_rows_can_be_forgotten(agent, capfd):
 
         assert run(["inbox", "log", "--erase-user", "ada", "--home", str(agent.home)]) == 0
         printed, left = capfd.readouterr().out, contents("log")
-        assert "requests 5, images 1, feedback 2" in printed
+        assert "requests 5, images 2, feedback 2" in printed
         assert not any(each in left for each in (*map(str.encode, replies), b"Ada", b"purse", own))
         assert shared in left and left.count(others.encode()) == 3
         late = server.http.post("/v1/feedback", json={"id": replies[0], "answer": "Ada's"})

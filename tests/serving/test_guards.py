@@ -103,7 +103,7 @@ def test_a_listed_origin_passes_the_preflight_and_may_read_the_reply(key):
 )
 def test_a_listed_origin_or_a_proxy_does_not_open_the_inbox(headers):
     response = client_of(hosts="proxy.example", origins=SHOP).get("/v1/inbox", headers=headers)
-    assert (response.status_code, "the inbox needs CFR_API_KEY" in response.text) == (403, True)
+    assert (response.status_code, "this needs a key" in response.text) == (403, True)
 
 
 def test_the_serve_config_is_valid_and_builds_the_application(ray_cluster, trained, request):

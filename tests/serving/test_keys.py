@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 from mlflow import MlflowClient
@@ -16,6 +17,8 @@ from cfr_ray.registry.home import Home
 from cfr_ray.registry.manifest import Part
 from cfr_ray.registry.some_domains import only_domains
 from cfr_ray.registry.store import Registry
+from cfr_ray.serving import server as server_module
+from cfr_ray.serving.access import stored_keys
 from cfr_ray.serving.access.rate_limit import RateLimits
 from tests import talk, tiny
 from tests.processes import wait_until
@@ -30,6 +33,7 @@ CHAT = "/v1/chat/completions"
 def no_delay():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(keys, "FRESH_SECONDS", 0)
+        patch.setattr(stored_keys, "_PATIENCE_SECONDS", 120)
         yield
 
 
@@ -129,6 +133,16 @@ def test_an_outage_keeps_the_known_keys_and_opens_nothing(embedded, tmp_path, mo
         assert ask(server, bearer("the admin's")).status_code == 200
 
 
+def test_stored_keys_protect_a_server_beyond_loopback(server, embedded, monkeypatch):
+    monkeypatch.delenv("CFR_API_KEY", raising=False)
+    monkeypatch.setattr(server_module, "show_only_the_deployments_logs", Mock(side_effect=EOFError))
+    monkeypatch.setattr(server_module, "free_port", Mock())
+    with pytest.raises(InputError, match="keys add"), embedded.serve("0.0.0.0"):
+        pass
+    with pytest.raises(EOFError), server.agent.serve("0.0.0.0"):  # It got past the check.
+        pass
+
+
 def test_a_key_opens_only_its_scopes(server):
     def statuses(name):
         paths = ("/v1/models", "/v1/inbox", "/metrics")
@@ -155,6 +169,18 @@ def test_a_key_with_domains_gets_what_an_agent_of_only_those_gives(server, tmp_p
         for figure in ("scores", "familiarity", "confidence"):
             assert given[figure] == pytest.approx(getattr(expected, figure), abs=1e-4)
     assert ask(server, server.keys["all"], COLOUR, tiny.png()).json()["cfr"]["expert"] == "colour"
+
+
+def test_the_canary_tells_nothing_of_a_new_domain(server, tmp_path):
+    agent, teller = copy_of(server.agent, tmp_path), server.keys["teller"]
+    manual = {"review.mode": "manual", "domains.kitchen.expert.kind": "head"}
+    waiting = agent.learn({"kitchen": talk.rows("kitchen")}, overrides=manual).release
+    with serving(agent, canary=0.9999999, poll_seconds=3600) as trial:
+        assert ask(trial, server.keys["all"], model="kitchen").json()["cfr"]["release"] == waiting
+        reply = ask(trial, teller, "how do I make pancakes").json()["cfr"]
+        assert (reply["release"], reply["scores"]) == (waiting, {"bank": 1})
+        known, unknown = (ask(trial, teller, model=name).text for name in ("kitchen", "nothing"))
+        assert known == unknown.replace("nothing", "kitchen")
 
 
 def test_anothers_domain_is_like_one_that_does_not_exist(server):
