@@ -30,7 +30,7 @@ def _erased(result: Erased) -> None:
     for rows in result.learned:
         say(f"\n{_advice(rows)}")
     if any(rows.command for rows in result.learned):
-        say("\nAdd --purge to also end the earlier releases that hold these rows.")
+        say("\n--purge waits for no review, and ends the earlier releases that hold these rows.")
     if result.learned:
         say("These files hold what the person asked, so delete them afterwards.")
     elif result.requests:

@@ -63,7 +63,6 @@ def test_a_person_leaves_the_log_and_their_rows_can_be_forgotten(agent, capfd):
         others = ask(server, "bob", tiny.user("what is Bob's balance"), "pin")
         ask(server, None, tiny.user(COLOUR, shared), model="colour")
         agent.learn(f"bank={agent.inbox('log', out='todo').files['bank']}", extend=True)
-        agent.promote("challenger")  # These corrections are wrong, so they fail the review.
         learned, before = rows_of(agent, "bank"), contents("log")
 
         Path("file").touch()
@@ -99,7 +98,7 @@ def test_the_rows_are_read_whatever_columns_the_domain_began_with(agent):
     agent.learn(f"kitchen={agent.inbox('log', out='todo').files['kitchen']}", extend=True)
     (found,) = agent.erase_user("log", "ada", out="rows").learned
     assert [row["answer"] for row in tiny.read_rows(Path(found.file))] == ["swap"]
-    run(shlex.split(found.command)[1:])
+    assert run(shlex.split(found.command)[1:]) == 0
     assert rows_of(agent, "kitchen") == len(rows)
 
 

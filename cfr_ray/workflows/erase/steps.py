@@ -93,7 +93,8 @@ def _written(found: Found, out: Location, log: LogFolder) -> LearnedRows:
                 os.close(descriptor)
     command = None
     if found.domain and not found.domain.is_trained:
-        options = ["--rows", str(file)]
+        # Without a purge, the champion would keep the rows while the release waits for a review.
+        options = ["--rows", str(file), "--purge"]
         for key, value in found.overrides.items():
             options += ["--set", f"{key}={'null' if value is None else value}"]
         command = cfr_command("forget", name, *options)
