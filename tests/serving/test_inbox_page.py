@@ -124,9 +124,11 @@ def test_no_key_approves_a_reply_or_drops_typed_text(logged, page):
 
 
 def test_every_save_that_fails_is_reported_and_can_be_sent_again(logged, page):
+    open_inbox(page, logged)
     for text in EGGS:
         ask(logged, text)
-    open_inbox(page, logged)
+    page.click("#refresh")
+    page.click("#answer")  # The page leaves its empty list for the new group.
     page.route("**/v1/feedback", lambda route: route.abort())
     for label in "abc":
         press(page, label, "Enter")

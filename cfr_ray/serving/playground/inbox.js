@@ -73,6 +73,7 @@ async function load(wanted) {
 
 function showInbox(loaded, wanted) {
   const [before, place] = [list, list ? placeNow() : recall("inbox place")];
+  const isSameRelease = inbox?.release === loaded.release;
   inbox = loaded;
   lists = listsOf(inbox);
   $("summary").textContent = inbox.requests
@@ -83,10 +84,14 @@ function showInbox(loaded, wanted) {
   const same = listAt(lists, place);
   if (same) {
     const at = same.items.findIndex(item => keyOf(item) === place.key);
-    Object.assign(same, {at: at < 0 ? null : at, naming: before?.naming, lastLabel: before?.lastLabel});
+    same.at = at < 0 ? null : at;
+    // A new release regroups what is left, and the last label may not fit another request.
+    if (isSameRelease) Object.assign(same, {naming: before.naming, lastLabel: at < 0 ? "" : before.lastLabel});
     if (before && !place.key && same.items.every(isSettled)) same.at = same.items.length;
   }
-  if (!wanted || !goTo(wanted)) choose(same ?? lists.find(each => each.total) ?? lists[0]);
+  // An empty list stays open only for someone who has just emptied it, or chosen it.
+  const stays = same && (same.total || before?.total || before?.isChosen);
+  if (!wanted || !goTo(wanted)) choose(stays ? same : lists.find(each => each.total) ?? lists[0]);
   if (document.activeElement === document.body) focusAnswer();
 }
 
@@ -123,6 +128,7 @@ function choose(chosen) {
 }
 
 function openList(chosen) {
+  chosen.isChosen = true;
   choose(chosen);
   focusAnswer();
   if (isStale) load();

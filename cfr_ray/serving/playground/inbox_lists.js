@@ -26,11 +26,11 @@ export function listsOf(inbox) {
   ];
 }
 
-/** Return the list that continues `place`, which is {name, keys}. A group's name may have changed. */
+/** Return the list that continues `place`, which is {name, keys}.
+ * A group's name may have changed, so that is the list with most of its requests. */
 export function listAt(lists, place) {
   if (!place?.name.startsWith("group-")) return lists.find(list => list.name === place?.name);
   const keys = new Set(place.keys);
   const shared = list => list.items.filter(item => keys.has(keyOf(item))).length;
-  const candidates = lists.filter(list => (list.isGroup || list.name === "ungrouped") && shared(list));
-  return candidates.sort((a, b) => shared(b) - shared(a))[0];
+  return lists.find(list => (list.isGroup || list.name === "ungrouped") && 2 * shared(list) > keys.size);
 }
