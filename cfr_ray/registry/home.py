@@ -3,7 +3,6 @@
 import fcntl
 import hashlib
 import os
-import shlex
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -67,9 +66,6 @@ class Home:
     def command(self, agent: str, *words: object) -> str:
         """Return a command that reaches an agent of this home when it is pasted."""
         return spell_command(*words, *self.options(agent))
-
-    def flags(self, agent: str) -> str:
-        return shlex.join(self.options(agent))
 
     def has_lock(self, name: str) -> bool:
         """Return whether this lock has ever been taken on this machine."""

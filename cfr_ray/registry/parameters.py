@@ -56,6 +56,8 @@ def _values(settings: Settings, data: Sequence[RunData], used: tuple[str, ...]) 
         unused += [key for other, keys in _ONLY_FOR_ROUTER.items() if other != kind for key in keys]
     if data and not any(each.has_images for each in data):
         unused += _ONLY_FOR_IMAGES
+    if not settings.router.image_embedder:
+        unused += ["router.image_embedder"]
 
     def applies(key: str) -> bool:
         plain = plain_key(key)

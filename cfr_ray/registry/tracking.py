@@ -5,7 +5,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from mlflow.entities import Metric, Param, RunTag
@@ -88,7 +88,7 @@ def log_scores(registry: Registry, run_id: str, release: Release) -> None:
 
 def finish_run(registry: Registry, record: RunRecord, files: Files | None = None) -> str:
     """Log a whole run, and return its id."""
-    tags = {**record.tags, **data_tags(record.data), "cfr.version": version("cfr-ray")}
+    tags = {**record.tags, **data_tags(record.data), "cfr.version": _version()}
     parameters = [Param(key, str(value)) for key, value in record.parameters.items()]
     with registry.mlflow() as client:
         experiment, began = registry.experiment.experiment_id, int(record.began * 1000)
@@ -105,6 +105,13 @@ def finish_run(registry: Registry, record: RunRecord, files: Files | None = None
 
 def write_files(registry: Registry, run_id: str, files: Files) -> None:
     registry.shelf.write(f"{run_id}/artifacts/evaluation", files)
+
+
+def _version() -> str:
+    try:
+        return version("cfr-ray")
+    except PackageNotFoundError:  # A Ray job may run from an uploaded folder.
+        return "not installed"
 
 
 def _metrics(points: Sequence[Point]) -> list[Metric]:
