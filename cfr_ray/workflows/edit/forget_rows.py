@@ -22,6 +22,7 @@ from cfr_ray.runtime.cache import Cache
 from cfr_ray.runtime.executor import Context, Executor
 from cfr_ray.runtime.locks import changing
 from cfr_ray.runtime.progress import Progress
+from cfr_ray.serving.jobs.purging import delete_jobs
 from cfr_ray.stages.commit import commit
 from cfr_ray.stages.encode import Split, encode
 from cfr_ray.stages.read import checking
@@ -152,6 +153,7 @@ def _purge(
         commit(context, registry, replace(change, aliases=aliases))
     ended = sorted(holders - set(registry.aliases().values()))
     left = clear_caches(registry, name, live)
+    left += delete_jobs(registry.home, registry.agent, name)
     # Those that had ended are marked too, since a server may still have one in memory.
     for number in (*ended, *ended_holders(registry, name)):
         end_release(registry, number, f"a part of {name}{PURGED}")
