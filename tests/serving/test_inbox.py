@@ -365,6 +365,10 @@ def test_an_empty_agent_has_groups_and_commands(chat_model, tmp_path, monkeypatc
         ("boil, eggs, long", 6)
     ]
     assert found["commands"]["group-1"][1].startswith("cfr learn boil_eggs=")
+    rows = [{"question": text, "answer": f"label {at % 2}"} for at, text in enumerate(EGGS)]
+    agent.learn({"eggs": rows}, overrides={"expert.kind": "head"})
+    after = agent.inbox(tmp_path / "log")
+    assert not after.groups and not after.doubtful
 
 
 SAID = st.fixed_dictionaries(

@@ -137,7 +137,8 @@ class Case:
         if said and said.good is not None:
             return None if said.good else "marked wrong"
         if request.expert is None:  # Such as for `min_confidence`.
-            is_refused = request.via == "fallback" and request.familiarity >= 0
+            # An empty agent logs no scores, and its familiarity means nothing.
+            is_refused = request.via == "fallback" and request.scores and request.familiarity >= 0
             return "refused, though familiar" if is_refused and self.route.expert else None
         if request.confidence is not None:
             return "low confidence" if request.confidence < SURE else None
