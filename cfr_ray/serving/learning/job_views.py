@@ -59,7 +59,7 @@ def summary(jobs: JobQueue, job: Job, caller: Caller) -> Json:
         ],
         "release": made.release if made else None,
         "failed_review": bool(made and made.failed_review),
-        "has_near_misses": "--new-answers" in refusal,
+        "has_near_misses": "Did you mean" in refusal,
     }
 
 

@@ -7,14 +7,13 @@ import {create} from "./turn.js";
 const POLL_MS = 1500;
 const RETRY_MS = 5000;
 const MOST_POLLS_FOR_RELEASE = 120; // A server that was started on one release never follows.
-const DATA_FILE = /\.(jsonl?|ndjson|csv|tsv|xlsx|parquet|arrow|zip|gz)$/i;
+const DATA_FILE = /\.(jsonl?|ndjson|csv|tsv|xlsx|parquet|arrow|feather|zip)$/i;
 const NAME = /^[A-Za-z][\w-]{0,99}$/;
 
 export class Learning {
   /** "on", "off" (the server has no --learn) or "forbidden" (this key may not learn). */
   state = "off";
   #domains = [];
-  #busy = []; // The domains that a job is learning.
   #cards = new Map();
   #lookups = 0; // Counted, so that a slow reply does not replace a later one.
   #pollsForRelease = 0;
@@ -87,7 +86,6 @@ export class Learning {
     this.state = "on";
     this.notice.textContent = "";
     this.#domains = domains;
-    this.#busy = jobs.filter(job => job.is_active).map(job => job.domain);
     this.#cards = new Map(jobs.map(({id}) => [id, this.#cards.get(id) ?? new JobCard(id, this.key, () => this.refresh())]));
     jobs.forEach((job, at) => this.#cards.get(job.id).show(job, {champion, challenger, served}, at === 0));
     const elements = [...this.#cards.values()].map(card => card.element);
@@ -157,9 +155,7 @@ export class Learning {
     const start = async () => {
       if (!rows.files.length) throw new Error("Choose a file first.");
       const domain = checkedName(name);
-      await this.refresh(); // Someone else may have taken the name, and a job would replace their domain.
-      if (this.notice.textContent) throw new Error(this.notice.textContent);
-      if (this.#busy.includes(domain)) throw new Error(`${domain} is being learned already. Wait for that job to end.`);
+      await this.refresh(); // Someone else may have taken the name meanwhile.
       extending.hidden = !this.#domains.includes(domain);
       if (!extending.hidden && !extend.checked) {
         throw new Error(`A domain is already named ${domain}. Choose another name, or tick the box to add these rows to it.`);
