@@ -33,11 +33,11 @@ def learn_corrections(
         raise ApiError(404, "model_not_found", f"No domain is named {domain!r:.120}.", "domain")
     with _staged(jobs, log, caller, release, domain, None) as (file, count, events):
         # With more rows than this setting, `learn` would take them for new data.
-        most = max(count, release.manifest.defaults.train.corrections)
+        is_many = count > release.manifest.defaults.train.corrections
         request = JobRequest(
             domain=domain,
             data=file.name,
-            settings={"train.corrections": most},
+            settings={"train.corrections": count} if is_many else {},
             extend=True,
             new_answers=new_answers,
             owner=caller.name,

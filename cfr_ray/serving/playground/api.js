@@ -59,12 +59,13 @@ export async function learnRequests(domain, requests, key) {
 }
 
 /** Upload the files and make their job. If that fails, the uploads are deleted. */
-export async function learnFile(domain, rows, tests, extend, key) {
+export async function learnFile(domain, rows, tests, {extend, skipBadRows}, key) {
   const ids = [];
   try {
     for (const file of tests ? [rows, tests] : [rows]) ids.push(await upload(file, key));
     const [training_file, validation_file] = ids;
-    await call("v1/fine_tuning/jobs", key, {model: extend ? domain : "base", suffix: domain, training_file, validation_file});
+    const fields = {model: extend ? domain : "base", suffix: domain, skip_bad_rows: skipBadRows};
+    await call("v1/fine_tuning/jobs", key, {...fields, training_file, validation_file});
   } catch (error) {
     await Promise.allSettled(ids.map(id => send(`v1/files/${id}`, key, {method: "DELETE"})));
     throw error;

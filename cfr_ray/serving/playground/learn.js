@@ -142,6 +142,7 @@ export class Learning {
     const name = nameField("");
     const extend = create("input", {type: "checkbox", name: "extend"});
     const extending = create("label", {hidden: true}, extend, "Add these rows to the known domain");
+    const skip = create("input", {type: "checkbox", name: "skip"});
     let suggested = "";
     name.oninput = () => {
       extending.hidden = !this.#domains.includes(name.value.trim());
@@ -160,14 +161,15 @@ export class Learning {
       if (!extending.hidden && !extend.checked) {
         throw new Error(`A domain is already named ${domain}. Choose another name, or tick the box to add these rows to it.`);
       }
-      await api.learnFile(domain, rows.files[0], tests.files[0], !extending.hidden, this.key());
+      const options = {extend: !extending.hidden, skipBadRows: skip.checked};
+      await api.learnFile(domain, rows.files[0], tests.files[0], options, this.key());
       form.reset();
       extending.hidden = true;
       suggested = "";
     };
     const form = this.#form(
       "Learn",
-      [create("label", {}, "Name", name), extending],
+      [create("label", {}, "Name", name), extending, create("label", {}, skip, "Skip bad rows")],
       start,
       create("h2", {}, "Teach a domain from a file"),
       create("p", {className: "quiet"}, "Drop it on this page: CSV, Excel, JSON Lines or Parquet with the columns question and answer, or a zip of a folder with images."),
