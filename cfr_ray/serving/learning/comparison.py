@@ -72,12 +72,12 @@ def _accuracy(old: Domain | None, new: Domain) -> Accuracy:
         if before and before.rows != new.score.rows:
             rows += f", and {before.rows:,} before"
         return Accuracy(new.name, before.accuracy if before else None, new.score.accuracy, rows)
-    held_before = old.held_out if old else None
-    was = held_before.accuracy if held_before and held_before.is_current else None
-    if new.held_out and new.held_out.is_current:
-        rows = f"{new.held_out.rows:,} held-out training rows"
-        return Accuracy(new.name, was, new.held_out.accuracy, rows)
-    return Accuracy(new.name, was, None, "It has no test rows")
+    # Held-out rows are scored only as they are learned, so an older figure is not shown again.
+    held_before, held = old.held_out if old else None, new.held_out
+    if held and held.is_current and held != held_before:
+        was = held_before.accuracy if held_before and held_before.is_current else None
+        return Accuracy(new.name, was, held.accuracy, f"{held.rows:,} held-out training rows")
+    return Accuracy(new.name, None, None, "Nothing: it has no test rows")
 
 
 def _shared_tests(before: Release, after: Release) -> Iterator[tuple[ScoredTest, ScoredTest]]:

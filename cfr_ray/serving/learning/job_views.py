@@ -14,6 +14,9 @@ from cfr_ray.serving.learning.from_inbox import CORRECTIONS
 
 Json = dict[str, Any]
 MOST_LISTED = 5
+_UNTESTED = (
+    "It has no test rows, so no review can score its corrections. An admin has to promote them."
+)
 _WAITING = {
     "validating_files": "Checking the rows.",
     "queued": "Waiting for its turn.",
@@ -52,15 +55,17 @@ def summary(jobs: JobQueue, job: Job, caller: Caller) -> Json:
         "message": _message(job, latest),
         "progress": (latest.done or 0) / latest.total if latest and latest.total else None,
         # An ended job's last event only repeats how it ended.
-        "warnings": [
-            event.message
-            for event in events
-            if event.level == "warn" and not (job.finished and event is events[-1])
-        ],
+        "warnings": _warnings(events[:-1] if job.finished else events),
         "release": made.release if made else None,
         "failed_review": bool(made and made.failed_review),
         "has_near_misses": "Did you mean" in refusal,
     }
+
+
+def _warnings(events: list[Event]) -> list[str]:
+    """The warning about missing test rows is reworded, since a page cannot follow its advice."""
+    texts = [event.message for event in events if event.level == "warn"]
+    return [_UNTESTED if ": no test rows, so " in text else text for text in texts]
 
 
 def _message(job: Job, latest: Event | None) -> str:

@@ -59,13 +59,14 @@ export async function learnRequests(domain, requests, key) {
 }
 
 /** Upload the files and make their job. If that fails, the uploads are deleted. */
-export async function learnFile(domain, rows, tests, {extend, skipBadRows}, key) {
+export async function learnFile(domain, rows, tests, {extend, skipBadRows, holdOut}, key) {
   const ids = [];
   try {
     for (const file of tests ? [rows, tests] : [rows]) ids.push(await upload(file, key));
     const [training_file, validation_file] = ids;
+    const settings = holdOut ? {"data.holdout": 0.1} : {};
     const fields = {model: extend ? domain : "base", suffix: domain, skip_bad_rows: skipBadRows};
-    await call("v1/fine_tuning/jobs", key, {...fields, training_file, validation_file});
+    await call("v1/fine_tuning/jobs", key, {...fields, settings, training_file, validation_file});
   } catch (error) {
     await Promise.allSettled(ids.map(id => send(`v1/files/${id}`, key, {method: "DELETE"})));
     throw error;

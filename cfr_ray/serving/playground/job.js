@@ -88,7 +88,7 @@ function standing({release, failed_review}, {champion, challenger, served}) {
   if (release === champion) return release === served ? "is live" : `is promoted, and the server still answers from release ${served}`;
   if (release === challenger) return "waits, and is not live";
   if (failed_review) return "failed its review";
-  return release > challenger ? "was rolled back" : "came before the newest";
+  return release > challenger ? "was rolled back" : "(earlier)";
 }
 
 function figures({accuracy, corrections, broken, broken_count, compared_rows}) {

@@ -143,12 +143,18 @@ export class Learning {
     const extend = create("input", {type: "checkbox", name: "extend"});
     const extending = create("label", {hidden: true}, extend, "Add these rows to the known domain");
     const skip = create("input", {type: "checkbox", name: "skip"});
+    const holdOut = create("input", {type: "checkbox", name: "hold_out", defaultChecked: true});
+    const holding = create("label", {className: "wraps"}, holdOut, "Hold out a tenth of the rows, to test this and later changes on");
+    const showHolding = () => { holding.hidden = !extending.hidden || tests.files.length > 0; };
     let suggested = "";
     name.oninput = () => {
       extending.hidden = !this.#domains.includes(name.value.trim());
       extend.checked = false;
+      showHolding();
     };
+    tests.onchange = showHolding;
     rows.onchange = () => {
+      holdOut.checked = !/\.zip$/i.test(rows.value); // A folder may have test rows of its own.
       if (name.value !== suggested || !rows.files.length) return;
       name.value = suggested = nameFrom(rows.files[0].name);
       name.oninput();
@@ -158,13 +164,15 @@ export class Learning {
       const domain = checkedName(name);
       await this.refresh(); // Someone else may have taken the name meanwhile.
       extending.hidden = !this.#domains.includes(domain);
+      showHolding();
       if (!extending.hidden && !extend.checked) {
         throw new Error(`A domain is already named ${domain}. Choose another name, or tick the box to add these rows to it.`);
       }
-      const options = {extend: !extending.hidden, skipBadRows: skip.checked};
+      const options = {extend: !extending.hidden, skipBadRows: skip.checked, holdOut: holdOut.checked && !holding.hidden};
       await api.learnFile(domain, rows.files[0], tests.files[0], options, this.key());
       form.reset();
       extending.hidden = true;
+      showHolding();
       suggested = "";
     };
     const form = this.#form(
@@ -174,6 +182,7 @@ export class Learning {
       create("h2", {}, "Teach a domain from a file"),
       create("p", {className: "quiet"}, "Drop it on this page: CSV, Excel, JSON Lines or Parquet with the columns question and answer, or a zip of a folder with images."),
       create("div", {className: "row settings"}, create("label", {}, "Rows", rows), create("label", {}, "Test rows (optional)", tests)),
+      create("div", {className: "row settings"}, holding),
     );
     form.classList.add("from-file");
     form.hidden = true;
