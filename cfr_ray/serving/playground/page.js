@@ -57,6 +57,7 @@ async function lookUpServer() {
     server.models = null;
     $("domains").textContent = error.message;
     $("begin").hidden = true;
+    $("learning").hidden = false; // A key may learn, and not ask.
     if (error instanceof api.KeyError || error.status === 403) $("key").hidden = false;
   }
 }
@@ -82,7 +83,7 @@ function showModels(listed) {
   $("begin").hidden = domains.length > 0;
   $("begin-how").textContent = HOW_TO_BEGIN[learning.state];
   // A key that may only ask has no use for a word about learning.
-  $("learning").hidden = learning.state !== "on";
+  $("learning").hidden = learning.state === "forbidden";
   const chosen = wantedModel ?? $("model").value;
   wantedModel = null;
   $("model").replaceChildren(...models.map(model => new Option(names.get(model) ?? model, model)));
