@@ -117,6 +117,7 @@ def test_a_key_needs_the_scope_and_learns_nothing_of_other_domains(teachable, ag
     label(teachable, typo, expert="bank")
     job = ended(teachable, post(teachable, "corrections", domain="bank"))
     assert job["has_near_misses"] and "Did you mean 'lost_card'?" in job["message"]
+    assert "press the button" in job["message"] and "extra_body" not in job["message"]
     job = ended(teachable, post(teachable, "corrections", domain="bank", new_answers=True))
     assert job["release"] == 2
 

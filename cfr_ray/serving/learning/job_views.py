@@ -73,7 +73,7 @@ def _message(job: Job, latest: Event | None) -> str:
         return latest.message if latest else _WAITING[job.status]
     outcome = job.outcome
     if job.error and not (outcome and outcome.failed_review):
-        return job.error.message
+        return _with_the_pages_controls(job.error.message, job)
     if outcome is None:
         return "Nothing was changed."
     if not outcome.learned:
@@ -82,6 +82,17 @@ def _message(job: Job, latest: Event | None) -> str:
     verdict = "passed its review" if outcome.promoted else "was held back"
     reason = "" if outcome.reason == "it passed" else f": {outcome.reason}"
     return f"It learned {expert}. The release {verdict}{reason}."
+
+
+def _with_the_pages_controls(error: str, job: Job) -> str:
+    """Return an error whose advice names the page's control, where there is one for its flag."""
+    flag, control = "pass --skip-bad-rows", "tick “Skip bad rows”"
+    if job.request.details == CORRECTIONS:
+        flag, control = "pass --new-answers", "press the button below"
+    if flag not in error:
+        return error
+    lines = error.replace(flag, control).splitlines()
+    return "\n".join(line for line in lines if "extra_body=" not in line)
 
 
 def outcome(jobs: JobQueue, identity: str, caller: Caller) -> Json:
