@@ -178,7 +178,8 @@ def test_a_chat_with_the_real_server(server, tab):
     tab.fill("#key", KEY)
     ask(tab)
     assert tab.is_hidden("#error")
-    assert tab.inner_text("#domains") == "Known domains: bins, colour"
+    takes = "(takes an image and text)"
+    assert tab.inner_text("#domains") == f"Known domains: bins {takes}, colour {takes}"
     assert (tab.inner_text("#expert"), tab.inner_text("#answer")) == ("Expert: colour", "blue")
     assert tab.text_content("#base").strip() == plain
     assert tab.locator("#scores .bar span").first.inner_text() == "colour"
