@@ -1,6 +1,6 @@
 """Prometheus metrics: requests as the ingress sees them, and batches as the replicas do."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import prometheus_client as prometheus
@@ -13,6 +13,8 @@ from prometheus_client.core import (
 
 from cfr_ray.feedback.log.lines import Feedback
 from cfr_ray.inference.expert_set import BASE
+from cfr_ray.serving.figures.counts import TaskCounts
+from cfr_ray.serving.figures.prometheus import task_metrics
 from cfr_ray.serving.protocol import ReplicaState, Update
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
@@ -27,6 +29,11 @@ class _Collected:
 
     def collect(self) -> Sequence[Metric]:
         return self.families
+
+
+def render_tasks(tasks: Mapping[str, TaskCounts]) -> bytes:
+    """Return the lines that a server with a teacher adds to `/metrics`."""
+    return prometheus.generate_latest(_Collected(task_metrics(tasks)))
 
 
 class Metrics:

@@ -1,0 +1,1 @@
+"""What each task has taken over from the teacher, for the page and `/metrics`."""
