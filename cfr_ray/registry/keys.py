@@ -32,6 +32,8 @@ class StoredKey(BaseModel, frozen=True, extra="forbid"):
     domains: tuple[str, ...] | None
     rate_limit: PositiveInt | None
     created: str
+    no_teacher: bool = False
+    """Whether the key's requests must never reach a teacher."""
 
 
 @dataclass(frozen=True)
@@ -89,7 +91,7 @@ def requires_keys(home: Home, agent: str) -> bool:
 
 def store_key(registry: "Registry", name: str, key: StoredKey) -> None:
     registry.set_tag(_REQUIRED_TAG, "true")
-    registry.set_tag(_KEY_TAG + name, key.model_dump_json())
+    registry.set_tag(_KEY_TAG + name, key.model_dump_json(exclude_defaults=True))
 
 
 def delete_key(registry: "Registry", name: str) -> None:

@@ -88,7 +88,8 @@ class PersonInLog:
                 if (segment := self._segments.get(file.location)) and segment.own_lines:
                     own = set(segment.own_lines)
                     _rewrite(file, [line for line in _lines(file) if line not in own])
-        requests = sum(len(segment.own_lines) for segment in self._segments.values())
+        own_lines = (line for segment in self._segments.values() for line in segment.own_lines)
+        requests = sum(_fields(line).get("kind") != "comparison" for line in own_lines)
         return Deleted(requests, images, feedback)
 
     @property

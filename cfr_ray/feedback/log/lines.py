@@ -11,8 +11,10 @@ from pydantic import BaseModel, Field, StringConstraints
 from cfr_ray.config.settings import Settings
 from cfr_ray.results import Via
 
-FORMAT = 1
-"""Readers ignore keys that they do not know, so only a change that they must understand raises it.
+FORMAT, TEACHER_FORMAT = 1, 2
+"""Readers ignore keys that they do not know, so a line has the lowest format that reads it rightly.
+
+Format 2 is that of a teacher's answer, and of a `Comparison`.
 """
 IMAGE_NAME = r"[0-9a-f]{64}\.[a-z0-9]{3,4}"
 _HALF = np.dtype("<f2")
@@ -36,6 +38,38 @@ class Turn(BaseModel, frozen=True):
         return "\n".join(part for part in self.parts if part is not None)
 
 
+class OwnAnswer(BaseModel, frozen=True):
+    """What a task's expert answered, whether or not the caller was sent it."""
+
+    answer: str
+    calls: tuple[Call, ...] = ()
+    confidence: float | None
+    via: Via
+    release: int
+
+
+Decision = Literal["answer", "audit", "hand_over", "stand_in"]
+"""With `stand_in`, the teacher should have answered and could not, so the agent did."""
+
+
+class Takeover(BaseModel, frozen=True):
+    """How a server with a teacher dealt with a request."""
+
+    task: str | None
+    """The domain that learns from it. Null for a request that must not be learned."""
+    decision: Decision
+    teacher_model: str | None = None
+    """Only where the teacher answered."""
+    prompt_tokens: int = 0
+    """Like `completion_tokens`, as whoever answered has counted them."""
+    completion_tokens: int = 0
+    own: OwnAnswer | None = None
+    agreed: bool | None = None
+    """Whether the teacher's answer agrees with `own`. Null if they were not compared."""
+    digest: str = ""
+    """Of the prompt, by which a repeated request is known."""
+
+
 class Line(BaseModel, frozen=True):
     format: int
     agent: str
@@ -53,13 +87,13 @@ class LoggedRequest(Line, frozen=True):
     """A keyed hash of the request's `user`. It comes early, so that a torn line still has it."""
     path: str
     model: str
-    """What the caller asked for: `auto`, `base` or a domain."""
+    """What the caller asked for: `auto`, `base`, a domain or, with a teacher, any name."""
     turns: tuple[Turn, ...]
     images: tuple[Annotated[str, StringConstraints(pattern=f"^{IMAGE_NAME}$")], ...] = ()
     tools: tuple[str, ...] = ()
     release: int
     expert: str | None
-    via: Via
+    via: Via | Literal["teacher"]
     scores: dict[str, float]
     familiarity: float
     confidence: float | None
@@ -77,6 +111,8 @@ class LoggedRequest(Line, frozen=True):
     """The name of the key that asked."""
     key_domains: tuple[str, ...] | None = None
     """The domains that this key had, if it was limited to some."""
+    takeover: Takeover | None = None
+    """Only for a request that a teacher could have answered."""
 
     @property
     def question(self) -> str:
@@ -87,6 +123,16 @@ class LoggedRequest(Line, frozen=True):
             view: np.frombuffer(base64.b64decode(text), _HALF).astype(np.float32)
             for view, text in self.features.items()
         }
+
+
+class Comparison(Line, frozen=True):
+    """A comparison that ended after its request's line was written. Reading joins the two."""
+
+    kind: Literal["comparison"]
+    id: str
+    user: str | None = None
+    own: OwnAnswer
+    agreed: bool | None = None
 
 
 class Feedback(Line, frozen=True):
@@ -119,7 +165,7 @@ class Written(Line, frozen=True):
     """The checksums of the data that the agent had learned by then."""
 
 
-AnyLine = Annotated[LoggedRequest | Feedback | Written, Field(discriminator="kind")]
+AnyLine = Annotated[LoggedRequest | Comparison | Feedback | Written, Field(discriminator="kind")]
 
 
 def dump_line(line: Line) -> bytes:

@@ -11,7 +11,16 @@ from pydantic import TypeAdapter, ValidationError
 
 from cfr_ray.errors import NotFoundError, StorageError
 from cfr_ray.feedback.log.folder import FEEDBACK, REQUESTS, SEGMENT_SECONDS, LogFile, LogFolder
-from cfr_ray.feedback.log.lines import FORMAT, AnyLine, Feedback, Line, LoggedRequest, Written
+from cfr_ray.feedback.log.lines import (
+    FORMAT,
+    TEACHER_FORMAT,
+    AnyLine,
+    Comparison,
+    Feedback,
+    Line,
+    LoggedRequest,
+    Written,
+)
 from cfr_ray.feedback.log.reply_id import read_id
 
 MOST_REQUESTS, MOST_BYTES = 20_000, 256 * 2**20
@@ -83,6 +92,7 @@ class _Reader:
         log, size, is_cut = self._log, 0, False
         wanted = {feedback.id for feedback in log.feedback}
         times = sorted(map(self._asked_at, log.feedback))
+        comparisons: dict[str, Comparison] = {}
         for file in reversed(self._files(REQUESTS)):
             is_cut = len(log.requests) >= MOST_REQUESTS or size >= MOST_BYTES
             # A reply's id is made when its stream begins, and its line when that ends.
@@ -91,11 +101,15 @@ class _Reader:
                 continue
             size += file.size
             for line in self._lines(file):
-                if isinstance(line, LoggedRequest) and line.time >= self._since:
+                if isinstance(line, Comparison):
+                    comparisons[line.id] = line
+                elif isinstance(line, LoggedRequest) and line.time >= self._since:
                     if not is_cut:
                         log.requests.append(line)
                     elif line.id in wanted:
                         log.older.append(line)
+        for requests in (log.requests, log.older):
+            requests[:] = (_compared(each, comparisons.get(each.id)) for each in requests)
         log.requests.sort(key=lambda request: -request.time)
         if is_cut:
             log.warnings.append(
@@ -130,6 +144,13 @@ class _Reader:
                 self._others[line.agent] += 1
 
 
+def _compared(request: LoggedRequest, comparison: Comparison | None) -> LoggedRequest:
+    if comparison is None or request.takeover is None:
+        return request
+    outcome = {"own": comparison.own, "agreed": comparison.agreed}
+    return request.model_copy(update={"takeover": request.takeover.model_copy(update=outcome)})
+
+
 def parse_line(text: bytes, place: str) -> Line | None:
     """Return None for a damaged line, and raise StorageError for one of a newer format."""
     line, number = None, FORMAT
@@ -139,9 +160,9 @@ def parse_line(text: bytes, place: str) -> Line | None:
     except ValidationError:
         with suppress(ValueError, KeyError, TypeError, RecursionError):
             number = int(json.loads(text)["format"])
-    if number > FORMAT:
+    if number > TEACHER_FORMAT:
         raise StorageError(
-            f"The log's {place} has format {number}, and this cfr-ray reads up to {FORMAT}. "
-            "Upgrade cfr-ray."
+            f"The log's {place} has format {number}, and this cfr-ray reads up to "
+            f"{TEACHER_FORMAT}. Upgrade cfr-ray."
         )
     return line

@@ -89,5 +89,6 @@ class Gate:
         for name, stored in ring.keys.items():
             if key and hmac.compare_digest(sent.encode(), stored.sha256.encode()):
                 domains = None if stored.domains is None else frozenset(stored.domains)
-                return Caller(name, frozenset(stored.scopes), domains, salt), stored.rate_limit
+                caller = Caller(name, frozenset(stored.scopes), domains, salt, stored.no_teacher)
+                return caller, stored.rate_limit
         raise ApiError(401, "invalid_api_key", "Send the key as `Authorization: Bearer KEY`.")
