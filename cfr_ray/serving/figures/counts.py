@@ -23,6 +23,9 @@ class Counts(BaseModel):
     unsure: int = 0
     agreed: int = 0
     disagreed: int = 0
+    agreed_weight: float = 0
+    disagreed_weight: float = 0
+    """An audit stands for 1 / (its chance of being audited) sure answers."""
     spent_prompt_tokens: int = 0
     spent_completion_tokens: int = 0
     saved_prompt_tokens: float = 0
@@ -40,7 +43,8 @@ class TaskCounts(BaseModel):
     periods: dict[int, Counts] = {}
     """By when each began, in seconds since 1970. A period with no request is left out."""
     latest_here: list[bool] = []
-    latest_agreed: list[bool] = []
+    latest_audits: list[tuple[bool, float]] = []
+    """Whether each agreed, and its weight."""
     latest_usage: list[tuple[int, int]] = []
     """The prompt and completion tokens that the teacher reported."""
 
@@ -50,7 +54,10 @@ class TaskCounts(BaseModel):
 
     @property
     def agreement(self) -> float | None:
-        return fmean(self.latest_agreed) if self.latest_agreed else None
+        if not self.latest_audits:
+            return None
+        verdicts, weights = zip(*self.latest_audits, strict=True)
+        return fmean(verdicts, weights)
 
     def answered(self, when: float, outcome: Outcome, usage: tuple[int, int] | None) -> None:
         """Count a request. Ours is taken to save the mean of the teacher's latest token counts."""
@@ -65,9 +72,12 @@ class TaskCounts(BaseModel):
         self.latest_here = [*self.latest_here, outcome == "here"][-LATEST:]
         self._add(when, counts)
 
-    def audited(self, when: float, agreed: bool) -> None:
-        self.latest_agreed = [*self.latest_agreed, agreed][-LATEST:]
-        self._add(when, Counts(agreed=1) if agreed else Counts(disagreed=1))
+    def audited(self, when: float, agreed: bool, weight: float) -> None:
+        self.latest_audits = [*self.latest_audits, (agreed, weight)][-LATEST:]
+        if agreed:
+            self._add(when, Counts(agreed=1, agreed_weight=weight))
+        else:
+            self._add(when, Counts(disagreed=1, disagreed_weight=weight))
 
     def _add(self, when: float, counts: Counts) -> None:
         self.total.add(counts)

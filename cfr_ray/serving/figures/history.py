@@ -56,9 +56,13 @@ class TaskHistory:
             task, partial(TaskCounts.answered, when=time.time(), outcome=outcome, usage=usage)
         )
 
-    def audited(self, task: str, agreed: bool) -> None:
-        """Count whether the teacher agreed with an answer that we were sure of."""
-        self._count(task, partial(TaskCounts.audited, when=time.time(), agreed=agreed))
+    def audited(self, task: str, agreed: bool, chance: float = 1.0) -> None:
+        """Count whether the teacher agreed with an answer that we were sure of.
+
+        `chance` is the probability with which that answer was picked for an audit.
+        """
+        change = partial(TaskCounts.audited, when=time.time(), agreed=agreed, weight=1 / chance)
+        self._count(task, change)
 
     def tasks(self, is_shown: Callable[[str], bool]) -> dict[str, TaskCounts]:
         """Return the counts in name order. Read them on the thread that counts."""

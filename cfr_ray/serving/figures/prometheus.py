@@ -27,7 +27,7 @@ def task_metrics(tasks: Mapping[str, TaskCounts]) -> list[Metric]:
         GaugeMetricFamily(name, meaning, labels=["task"])
         for name, meaning in (
             ("cfr_task_share_here", f"The share of the last {LATEST} requests answered here."),
-            ("cfr_task_agreement", f"The share of the last {LATEST} audits that agreed."),
+            ("cfr_task_agreement", f"Estimated from the last {LATEST} audits."),
         )
     )
     for name, task in tasks.items():

@@ -35,7 +35,7 @@ def _described(name: str, task: TaskCounts) -> dict[str, Any]:
         "share_here": task.share_here,
         "latest_requests": len(task.latest_here),
         "agreement": task.agreement,
-        "latest_audits": len(task.latest_agreed),
+        "latest_audits": len(task.latest_audits),
         "has_token_counts": bool(task.latest_usage),
         "total": task.total.model_dump(),
         "period_seconds": task.period_seconds,
