@@ -67,3 +67,30 @@ class ChangedMeanwhileError(StorageError):
 
 class DivergedError(TrainingError):
     """The loss or the weights are not finite."""
+
+
+class TeacherError(CfrError):
+    """The teacher gave no answer that can be used. The message never holds its key.
+
+    `status` is that of its HTTP reply, and `body` the error object in it, if there were such.
+    """
+
+    code = "teacher_failed"
+
+    def __init__(
+        self, message: str, status: int | None = None, body: dict[str, object] | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.body = body
+
+    @property
+    def blames_request(self) -> bool:
+        """Whether the teacher works, and refused just this request."""
+        return self.status in (400, 413, 415, 422)
+
+
+class BudgetSpentError(TeacherError):
+    """The day's requests to the teacher are used up, so nothing was sent."""
+
+    code = "teacher_budget_spent"

@@ -19,6 +19,7 @@ class Use(NamedTuple):
 _LEARN = ("learn", "upgrade", "compare")
 _BATCH = ("predict", "evaluate DATA")
 _REVIEW = ("learn", "upgrade", "merge", "reroute", "relabel", "forget")
+_TAKEOVER = ("learn", "upgrade", "reroute", "serve")
 _USES = {  # The first row that a key starts with is the one that counts.
     "method": Use(True, (*_LEARN, "check")),
     "backbone.": Use(True, _LEARN),
@@ -43,6 +44,10 @@ _USES = {  # The first row that a key starts with is the one that counts.
     "cache.": Use(True, (*_LEARN, *_BATCH, "serve")),
     "cluster.": Use(True, (*_LEARN, *_BATCH, "serve")),
     "serve.": Use(True, ("learn", "upgrade", "serve")),
+    "teacher.agreement": Use(True, _TAKEOVER),
+    "teacher.audit": Use(True, _TAKEOVER),
+    "teacher.max_tasks": Use(True, _TAKEOVER),
+    "teacher.": Use(True, (*_REVIEW, "compare", "evaluate", *_BATCH, "label", "serve")),
 }
 UNUSED_BY_METHOD = {
     "cf-router": ("lear.",),

@@ -383,6 +383,29 @@ class ServeSettings(Section):
     """Keep an uploaded file after its job has ended."""
 
 
+class TeacherSettings(Section):
+    """The teacher's address is not among them, so that no stored agent can send anything."""
+
+    model: str | None = Field(default=None, min_length=1)
+    """The model that the endpoint of `--teacher` runs."""
+    agreement: float = Field(default=0.95, gt=0, lt=1)
+    """The promise: the share of our own answers on which the teacher would agree."""
+    audit: float = Field(default=0.05, ge=0, le=1)
+    """The share of the sure requests that go to the teacher too."""
+    seconds: PositiveFloat = 120
+    """How long the teacher may take for a reply, retries included, or pause within a stream."""
+    retries: int = Field(default=2, ge=0, le=10)
+    """How often a request is tried again after a failed connection, a 429 or a 5xx."""
+    daily_requests: int | None = Field(default=None, ge=0)
+    """The most requests that the agent sends to the teacher in a UTC day. Null is no limit."""
+    barred: TextList = ()
+    """Domains whose requests and rows never go to the teacher, as in `teacher.barred=hr,legal`."""
+    max_tasks: PositiveInt = 32
+    """The most tasks that a server learns from the teacher. Any other is only handed over."""
+    concurrency: int = Field(default=8, ge=1, le=256)
+    """The requests that `cfr label` and the scorer `judge` send at once."""
+
+
 class ClusterSettings(Section):
     gpus_per_worker: float | None = Field(default=None, ge=0, le=1)
     """GPU share of each encoder, trainer and replica. Null is 1 if the cluster has GPUs."""
@@ -436,6 +459,7 @@ class Settings(Section):
     data: DataSettings = DataSettings()
     review: ReviewSettings = ReviewSettings()
     serve: ServeSettings = ServeSettings()
+    teacher: TeacherSettings = TeacherSettings()
     cluster: ClusterSettings = ClusterSettings()
     cache: CacheSettings = CacheSettings()
     domains: dict[str, Any] = {}
