@@ -54,6 +54,7 @@ if TYPE_CHECKING:
     from cfr_ray.registry.review import Verdict
     from cfr_ray.registry.store import Registry
     from cfr_ray.runtime.executors import Executors
+    from cfr_ray.teacher.endpoint import Endpoint
 
 StrPath = str | os.PathLike[str]
 
@@ -235,28 +236,45 @@ class Agent:
         log: StrPath | None = None,
         learn: bool = False,
         config: Config = None,
+        teacher: str | None = None,
     ) -> AbstractContextManager[str]:
         """Run the endpoint within a `with` block, which gets its URL. Port 0 is any free one.
 
         With `upstream`, the vLLM server at that URL generates, and no backbone is loaded.
         `route_prefix` is `/` by default, or `/NAME` where another application has that.
         With `log`, that folder or URI keeps each request and its answer, for `inbox`.
-        With `learn`, it takes fine-tuning jobs. A new agent then begins empty, from `config`.
+        With `learn`, it takes fine-tuning jobs.
+        With `teacher`, the endpoint at that URL answers what the agent cannot, and teaches it.
+        With either, a new agent begins empty, from `config`.
         """
         from cfr_ray.serving.server import running
 
         changed = dict(overrides or {}) | ({} if upstream is None else {"serve.upstream": upstream})
         changed |= {} if log is None else {"serve.log": os.fspath(log)}
         changed |= {"serve.learn": True} if learn else {}
-        RequestedSettings.of(None, changed).for_command("serve")
-        if learn or config is not None:
+        RequestedSettings.of(None, changed).for_command("serve").refuse_without_teacher(teacher)
+        endpoint = None
+        if teacher is not None:
+            endpoint = self._endpoint(teacher, RequestedSettings.of(config, changed))
+        if learn or (endpoint and not self._home.is_export) or config is not None:
             from cfr_ray.workflows.begin import begin
 
             requested = RequestedSettings.of(config)
             with self._executors.for_call() as executor:
                 changed = begin(self._registry, requested, executor, self._progress()) | changed
+        if endpoint:
+            changed["teacher.barred"] = endpoint.settings.barred
         self._executors.here.close()  # The server may need the GPU.
-        return running(self._home, self.name, str(release), changed, host, port, route_prefix)
+        return running(
+            self._home,
+            self.name,
+            str(release),
+            changed,
+            host,
+            port,
+            route_prefix,
+            *filter(None, [teacher]),
+        )
 
     def inbox(
         self,
@@ -293,15 +311,17 @@ class Agent:
         scopes: str | Sequence[str] = "ask",
         domains: str | Sequence[str] | None = None,
         rate_limit: int | None = None,
+        no_teacher: bool = False,
     ) -> NewKey:
         """Make an API key for this agent's servers. The result has the only copy of it.
 
         `scopes` are some of ask, feedback, learn and admin. With `domains`, it reaches only those.
         Either may be one string with commas. `rate_limit` is in requests a minute.
+        With `no_teacher`, its requests never go to a teacher.
         """
         from cfr_ray.workflows.keys import add_key
 
-        return add_key(self._registry, name, scopes, domains, rate_limit)
+        return add_key(self._registry, name, scopes, domains, rate_limit, no_teacher)
 
     def keys(self) -> Keys:
         """The stored keys' names and limits."""
@@ -601,8 +621,7 @@ class Agent:
         from cfr_ray.workflows.check import check
 
         requested = RequestedSettings.of(config, overrides).for_command("check")
-        stored = self._home.server or self._home.database.exists()
-        if stored and (head := self._registry.head()):
+        if head := self._newest():
             settings = requested.resolve(head.manifest.defaults)[0]
         else:
             settings = requested.resolve(requested.for_new_agent(lambda: False), new=True)[0]
@@ -623,6 +642,21 @@ class Agent:
             done = forget_rows(registry, name, files, requested, executor, progress, purge=purge)
         released = self._released(done.release, done.verdict, warnings=progress.warnings)
         return Forgotten(**dict(released), purge=done.purge, forgotten_rows=done.count)
+
+    def _newest(self) -> Release | None:
+        """The newest release, if there is one. No home is created."""
+        if self._home.is_export:
+            return self._release("champion")
+        stored = self._home.server or self._home.database.exists()
+        return self._registry.head() if stored else None
+
+    def _endpoint(self, url: str, requested: RequestedSettings) -> Endpoint:
+        """The teacher at this address, under the agent's settings and the call's."""
+        from cfr_ray.registry.teacher_files import endpoint_for
+
+        newest = self._newest()
+        stored = newest.manifest.defaults.teacher if newest else None
+        return endpoint_for(self._home, self.name, url, requested.teacher(stored))
 
     def _progress(self) -> Progress:
         return Progress(shown=self._shows_progress)

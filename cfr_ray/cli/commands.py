@@ -160,6 +160,10 @@ def serve(
         bool, Option("--learn", help="Take fine-tuning jobs. The agent may then begin empty.")
     ] = False,
     config: ConfigOption = None,
+    teacher: Annotated[
+        str | None,
+        Option(metavar="URL", help="Hand over to this OpenAI-compatible API, and learn from it."),
+    ] = None,
 ) -> Result:
     """Serve an OpenAI-compatible endpoint that follows the champion."""
     changed = overrides(assignments) | ({"serve.allow_no_key": "true"} if allow_no_key else {})
@@ -174,6 +178,7 @@ def serve(
         log=log,
         learn=learn,
         config=config,
+        teacher=teacher,
     ) as url:
         places = f"Page: {url}/  API: {url}/v1" + (f"  Inbox: {url}/inbox" if log else "")
         print(f"Serving {agent.name}. {places}  Stop: Ctrl-C", file=sys.stderr)

@@ -25,9 +25,14 @@ def add(
     rate_limit: Annotated[
         int | None, Option(metavar="N", help="The most requests a minute. Default: no limit.")
     ] = None,
+    no_teacher: Annotated[
+        bool, Option("--no-teacher", help="Never send its requests to a teacher.")
+    ] = False,
 ) -> Result:
     """Make a key, and print it this once."""
-    return agent.add_key(name, scopes=scopes, domains=domains, rate_limit=rate_limit)
+    return agent.add_key(
+        name, scopes=scopes, domains=domains, rate_limit=rate_limit, no_teacher=no_teacher
+    )
 
 
 @command(keys)

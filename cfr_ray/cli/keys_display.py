@@ -66,6 +66,8 @@ def _table(keys: list[Key]) -> None:
         for key in keys
     ]
     table(["Name", "Scopes", "Domains", "Created", "Requests a minute"], rows, left=4)
+    if barred := [key.name for key in keys if key.no_teacher]:
+        say(f"Never sent to a teacher: the requests of {', '.join(barred)}.")
 
 
 def _warn(warnings: list[str]) -> None:

@@ -34,6 +34,10 @@ ForceOption = Annotated[
 SchemaOption = Annotated[
     str | None, Option("--schema", metavar="FILE", help="Answer in JSON that fits this schema.")
 ]
+TeacherOption = Annotated[
+    str | None,
+    Option("--teacher", metavar="URL", help="The OpenAI-compatible API for the scorer `judge`."),
+]
 
 _PANEL = "Every command"
 _Home = Annotated[

@@ -14,7 +14,7 @@ from cfr_ray.config.lifetimes import (
     lasts,
     plain_key,
 )
-from cfr_ray.config.settings import Settings
+from cfr_ray.config.settings import Settings, TeacherSettings
 from cfr_ray.config.values import ANY_METHOD, flatten, with_implied, with_values
 from cfr_ray.errors import SettingsError
 
@@ -147,6 +147,19 @@ class RequestedSettings:
             for key in (f"data.{field}", f"domains.{name}.data.{field}")
             if key in values
         }
+
+    def teacher(self, stored: TeacherSettings | None) -> TeacherSettings:
+        """The teacher's settings for this call. A call adds to the agent's bars, and lifts none."""
+        stored = stored or TeacherSettings()
+        values = self.config | self.overrides
+        asked = {key: value for key, value in values.items() if key.startswith("teacher.")}
+        own = with_values(ANY_METHOD.model_copy(update={"teacher": stored}), asked).teacher
+        return own.model_copy(update={"barred": (*dict.fromkeys(stored.barred + own.barred),)})
+
+    def refuse_without_teacher(self, url: str | None) -> None:
+        """For a call that keeps no setting, where `teacher.*` alone would have no effect."""
+        if url is None and (keys := [key for key in self.overrides if key.startswith("teacher.")]):
+            raise SettingsError(f"{keys[0]}: there is no teacher. Pass --teacher URL with it.")
 
     def refuse_other_domains(self, names: Collection[str]) -> None:
         for key in self.overrides:

@@ -13,6 +13,8 @@ class Key(Result):
     rate_limit: int | None
     """Requests a minute."""
     created: datetime
+    no_teacher: bool = False
+    """Whether its requests never go to a teacher."""
 
 
 class NewKey(Key):

@@ -19,7 +19,12 @@ Names = str | Sequence[str]
 
 
 def add_key(
-    registry: Registry, name: str, scopes: Names, domains: Names | None, rate_limit: int | None
+    registry: Registry,
+    name: str,
+    scopes: Names,
+    domains: Names | None,
+    rate_limit: int | None,
+    no_teacher: bool,
 ) -> NewKey:
     if check_name(name, "key").upper() == KEY_VARIABLE:
         raise InputError(f"{KEY_VARIABLE} is the name of the environment's key. Choose another.")
@@ -31,6 +36,7 @@ def add_key(
         scopes=_scopes(scopes),
         domains=None if domains is None else _domains(domains),
         rate_limit=rate_limit,
+        no_teacher=no_teacher,
         created=datetime.now(UTC).isoformat(timespec="seconds"),
     )
     with _changing(registry):
