@@ -34,6 +34,8 @@ class SolvedHead:
     """How each of those scored under a head that had not seen it."""
     single_rows: tuple[str, ...]
     """The labels that have only one row."""
+    evidence: np.ndarray
+    """[rows, 3]: the lead, the top score and the mark of each cross-validated answer."""
 
 
 @dataclass(frozen=True)
@@ -99,4 +101,7 @@ def _solve(
     in_scope = np.array([answers[row] != OUT_OF_SCOPE for row in folds.predictions], bool)
     single = (moments.answers[at] for at in np.flatnonzero(moments.counts == 1))
     positions = sample.rows.positions[tried[in_scope]]
-    return SolvedHead(readout, moments.dump(), positions, marks[in_scope], tuple(single))
+    given = zip(folds.predictions.values(), marks, strict=True)
+    evidence = np.reshape([(each.lead, each.top, mark) for each, mark in given], (-1, 3))
+    marks, evidence = marks[in_scope], evidence[in_scope]
+    return SolvedHead(readout, moments.dump(), positions, marks, tuple(single), evidence)
