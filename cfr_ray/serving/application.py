@@ -1,6 +1,6 @@
 """The Ray Serve application: a light ingress in front of autoscaled replicas."""
 
-import asyncio
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -20,21 +20,21 @@ from cfr_ray.registry.damage import require_whole
 from cfr_ray.registry.home import Home
 from cfr_ray.registry.manifest import Release
 from cfr_ray.registry.releases import open_reader
+from cfr_ray.registry.teacher_files import endpoint_for
 from cfr_ray.runtime.process import collect_garbage_rarely
 from cfr_ray.runtime.ray_session import is_private
 from cfr_ray.runtime.resources import TOKEN_CPUS, Workers, has_cpu_workers, without_gpus
 from cfr_ray.serving.dispatcher import Dispatcher
+from cfr_ray.serving.front import Front, needs_jobs
 from cfr_ray.serving.guards import KEY_VARIABLE, key_digest
-from cfr_ray.serving.jobs.mounting import add_job_routes, start_queue
-from cfr_ray.serving.jobs.queue import JobQueue
 from cfr_ray.serving.jobs.runners import AsRayJob, InOwnProcess, Runner
 from cfr_ray.serving.listener import listen
 from cfr_ray.serving.ray_defaults import listen_on_the_nodes_address_only
 from cfr_ray.serving.replica import Replica
-from cfr_ray.serving.request_log import RequestLog
-from cfr_ray.serving.routes import http_app
 from cfr_ray.serving.uploads import MAX_UPLOADS
+from cfr_ray.teacher.endpoint import Endpoint
 
+logger = logging.getLogger(__name__)
 _HEAD_NODE = "node:__internal_head__"
 
 
@@ -48,6 +48,7 @@ class Arguments(BaseModel):
     upstream: str | None = None
     log: str | None = None
     learn: bool = False
+    teacher: str | None = None
     set: dict[str, Any] = {}
 
 
@@ -78,28 +79,22 @@ class Ingress:
         address: Address | None,
         prefix: str,
         runners: tuple[Runner, ...],
+        teacher: Endpoint | None,
     ) -> None:
         _prepare_process()
-        self._log = RequestLog(agent, settings) if settings.serve.log else None
         dispatcher = Dispatcher(replicas, settings.serve.max_requests)
         digest = digest or key_digest(os.environ.get(KEY_VARIABLE))
-        self._jobs = JobQueue(home, agent, settings, *runners) if settings.serve.learn else None
-        app = http_app(dispatcher, settings, digest, prefix, self._log, home, agent, self._jobs)
-        add_job_routes(app, self._jobs, settings)
-        if self._jobs:
-            await start_queue(self._jobs, dispatcher)
-        self._app = app
-        self._listening = address and listen(self._app, *address)
+        self._front = Front(dispatcher, home, agent, settings, digest, prefix, runners, teacher)
+        await self._front.start()
+        self._listening = address and listen(self._front.app, *address)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
-        return self._app
+        return self._front.app
 
     async def __del__(self) -> None:
         """Serve awaits this before it ends the process."""
-        if jobs := getattr(self, "_jobs", None):
-            await asyncio.to_thread(jobs.close)
-        if log := getattr(self, "_log", None):
-            await asyncio.to_thread(log.writer.close)
+        if front := getattr(self, "_front", None):
+            await front.close()
 
 
 def log_settings() -> dict[str, Any]:
@@ -114,7 +109,30 @@ def build(arguments: Arguments) -> Any:
         "serve.learn": arguments.learn,
     }
     overrides = arguments.set | {key: value for key, value in named.items() if value}
-    return bind(home, agent, reference, first_release(home, agent, reference, overrides))
+    RequestedSettings.of(None, overrides).for_command("serve").refuse_without_teacher(
+        arguments.teacher
+    )
+    release = first_release(home, agent, reference, overrides)
+    teacher = teacher_of(home, agent, reference, release, arguments.teacher)
+    return bind(home, agent, reference, release, teacher=teacher)
+
+
+def teacher_of(
+    home: Home, agent: str, reference: str, release: Release, url: str | None
+) -> Endpoint | None:
+    """Return the checked teacher at this address, and warn if the server cannot learn from it."""
+    if url is None:
+        return None
+    settings = release.manifest.settings
+    teacher = endpoint_for(home, agent, url, settings.teacher)
+    if not settings.serve.log:
+        logger.warning("With no --log, the server hands requests over and learns nothing.")
+    elif not needs_jobs(home, reference, settings, teacher):
+        logger.warning(
+            "An export or a numbered release never changes, so the server hands requests over "
+            "and learns nothing."
+        )
+    return teacher
 
 
 def first_release(home: Home, agent: str, reference: str, overrides: dict[str, Any]) -> Release:
@@ -172,6 +190,8 @@ def bind(
     release: Release,
     address: Address | None = None,
     prefix: str = "/",
+    *,
+    teacher: Endpoint | None = None,
 ) -> Any:
     """With an `address`, the ingress listens there itself under `prefix`, and needs no proxy."""
     settings = release.manifest.settings
@@ -204,14 +224,15 @@ def bind(
         **common,
     ).bind(home, agent, reference, release, workers)
     placement: dict[str, Any] = {"num_cpus": 0}
-    if options.learn:  # A Ray job's driver runs on the head, and reads the uploads from its disk.
+    learns = needs_jobs(home, reference, settings, teacher)
+    if learns:  # A Ray job's driver runs on the head, and reads the uploads from its disk.
         placement["resources"] = {_HEAD_NODE: 0.001}
     ingress = serve.deployment(
         serve.ingress()(Ingress), name="ingress", ray_actor_options=placement, **common
     )
     digest = key_digest(os.environ.get(KEY_VARIABLE))
-    runners = _job_runners() if options.learn else ()
-    return ingress.bind(replicas, home, agent, settings, digest, address, prefix, runners)
+    runners = _job_runners() if learns else ()
+    return ingress.bind(replicas, home, agent, settings, digest, address, prefix, runners, teacher)
 
 
 def _job_runners() -> tuple[Runner, ...]:

@@ -43,8 +43,12 @@ class Choice:
         self.is_sent = request.done  # Read before the text, which is final once this is true.
         answer = request.answer()
         cfr, made = answer.model_dump(exclude={"answer", "finish_reason"}), request.generation
+        assert request.route is not None
+        candidate = request.route.candidate or request.route.expert
+        labels = tuple(request.expert_set.readout_of(candidate).labels) if self.classifies else ()
         if made is None:
-            return Update(self.index, cfr, finish_reason="stop")
+            route = Update(self.index, cfr, finish_reason="stop", is_route=True)
+            return replace(route, candidate=candidate, labels=labels)
         text, logprobs = made.text[self._characters :], tuple(made.logprobs[self._logprobs :])
         self._characters += len(text)
         self._logprobs += len(logprobs)
@@ -65,6 +69,8 @@ class Choice:
             self._probabilities(answer, made) if self.classifies else None,
             self.first_token - self.began,
             request.routing_seconds,
+            is_label=request.expert_set.gives_labels(answer.expert),
+            labels=labels,
         )
 
     def _probabilities(self, answer: Answer, made: Generation) -> dict[str, float | None]:

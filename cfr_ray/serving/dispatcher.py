@@ -82,6 +82,14 @@ class Dispatcher:
         await asyncio.wait([self._asking], timeout=patience)
         return self._last_states or []
 
+    def count(self, question: Question, updates: list[Update]) -> None:
+        """Add the finished answers among these to the metrics."""
+        for update in updates:
+            if update.finish_reason:
+                self.metrics.answered(
+                    update, is_routed=question.expert == AUTO, key=question.key_name
+                )
+
     @contextmanager
     def _counted(self) -> Iterator[None]:
         self.check_room()
@@ -95,11 +103,8 @@ class Dispatcher:
     def _received(self, question: Question, updates: list[Update] | ApiError) -> list[Update]:
         if isinstance(updates, ApiError):
             raise updates
-        for update in updates:
-            if update.finish_reason and not question.route_only:
-                self.metrics.answered(
-                    update, is_routed=question.expert == AUTO, key=question.key_name
-                )
+        if not (question.route_only or question.is_trial):
+            self.count(question, updates)
         return updates
 
 

@@ -54,6 +54,10 @@ class Question:
     key_name: str | None = None
     domains: frozenset[str] | None = None
     """Those of the caller's key, if it is limited to some."""
+    is_trial: bool = False
+    """Whether the caller may never be sent the answers, so that the metrics leave them out."""
+    may_generate: bool = True
+    """If not, an answer that needs the backbone is left unmade, and its update is only a route."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,14 @@ class Update:
     routing_seconds: float = 0.0
     features: dict[str, np.ndarray] = field(default_factory=dict)
     """What the router read. Only an answer's first update has them, and only for the log."""
+    is_route: bool = False
+    """Whether it has only the route, and no answer."""
+    candidate: str | None = None
+    """For a route: the domain that was named or nearest, even if it turned the request away."""
+    is_label: bool = False
+    """Whether the answer is one of a closed set."""
+    labels: tuple[str, ...] = ()
+    """For `/v1/classify`: all that the candidate knows."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +111,8 @@ class ReplicaState:
     """From each name that the challenger knows to the domain that answers to it."""
     need_images: tuple[str, ...] = ()
     """The domains in which every training row had an image."""
+    by_name: tuple[str, ...] = ()
+    """The domains that take a request only if it names them."""
 
     def names(self, reaches: Callable[[str], bool]) -> set[str]:
         """Return all by which a caller may ask for an expert of either release."""

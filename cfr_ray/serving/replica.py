@@ -106,6 +106,7 @@ class Replica:
             challenger.release if challenger else None,
             _names(challenger) if challenger else {},
             tuple(expert_set.need_images) if expert_set else (),
+            tuple(expert_set.router.by_name) if expert_set else (),
         )
 
     async def check_health(self) -> None:
@@ -210,7 +211,7 @@ class Replica:
             await self._intake.aside(request.take, route)
         else:
             request.take(route)
-        return request
+        return request if request.done or question.may_generate else routed
 
     async def _generate(
         self, choice: Choice, room: asyncio.Semaphore, moved: Callable[[], None]

@@ -26,6 +26,7 @@ from cfr_ray.feedback.log.writer import Content, LogWriter
 from cfr_ray.serving.access.caller import Caller
 from cfr_ray.serving.guards import KEY_VARIABLE, UPSTREAM_KEY_VARIABLE
 from cfr_ray.serving.protocol import ApiError, Question, Update
+from cfr_ray.teacher import endpoint
 
 _FEEDBACK_SECONDS, _FLUSH_SECONDS = 10, 3
 _REMEMBERED_REPLIES = 10_000
@@ -45,6 +46,7 @@ class Exchange:
     arrived: float = field(default_factory=time.time)
     user_secret: str | None = None
     """The agent's secret for the hash of `user`, if the server has it."""
+    takeover: lines.Takeover | None = None
 
 
 class RequestLog:
@@ -70,6 +72,29 @@ class RequestLog:
     def keep(self, exchange: Exchange) -> None:
         size = sum(map(_size, exchange.question.samples))
         self.writer.add(REQUESTS, partial(self._content, exchange, time.time()), size)
+
+    def keep_comparison(
+        self, exchange: Exchange, own: lines.OwnAnswer, agreed: bool | None
+    ) -> None:
+        """Add our own answer and the verdict on it to a request that is logged already."""
+        when = time.time()
+
+        def content() -> Content:
+            if self._is_erased(exchange, user := self._user(exchange)):
+                return b"", {}
+            comparison = lines.Comparison(
+                format=lines.TEACHER_FORMAT,
+                kind="comparison",
+                agent=self.agent,
+                time=when,
+                id=exchange.id,
+                user=user,
+                own=_own(own, _redactor(exchange.key)),
+                agreed=agreed,
+            )
+            return lines.dump_line(comparison), {}
+
+        self.writer.add(REQUESTS, content, sum(map(_size, exchange.question.samples)))
 
     def reply_of(self, identity: str) -> ReplyId:
         """Raises ApiError unless the log has this reply, or soon will."""
@@ -120,13 +145,21 @@ class RequestLog:
     def _folder_secret(self) -> str:
         return folder_secret(self.writer.folder)
 
+    def _user(self, exchange: Exchange) -> str | None:
+        user = exchange.question.user
+        return user_hash(exchange.user_secret or self._folder_secret, user) if user else None
+
+    def _is_erased(self, exchange: Exchange, user: str | None) -> bool:
+        erasures = self.writer.erasures
+        return user is not None and erasures.covers_request(exchange.id, user, exchange.arrived)
+
     def _content(self, exchange: Exchange, when: float) -> Content:
         question, clean, caller = exchange.question, _redactor(exchange.key), exchange.caller
-        user = None
-        if question.user:
-            user = user_hash(exchange.user_secret or self._folder_secret, question.user)
-            if self.writer.erasures.covers_request(exchange.id, user, exchange.arrived):
-                return b"", {}
+        if self._is_erased(exchange, user := self._user(exchange)):
+            return b"", {}
+        takeover = exchange.takeover
+        if takeover and takeover.own:
+            takeover = takeover.model_copy(update={"own": _own(takeover.own, clean)})
         answers: dict[int, list[Update]] = {}
         for update in exchange.updates:
             answers.setdefault(update.index, []).append(update)
@@ -140,7 +173,7 @@ class RequestLog:
             first, *others = (clean(_answer(updates)) for updates in own)
             last, routed = own[0][-1], ("release", "expert", "via", "scores", "familiarity")
             request = lines.LoggedRequest(
-                format=lines.FORMAT,
+                format=lines.TEACHER_FORMAT if last.cfr["via"] == "teacher" else lines.FORMAT,
                 kind="request",
                 agent=self.agent,
                 time=when,
@@ -148,7 +181,7 @@ class RequestLog:
                 index=index,
                 user=user,
                 path=exchange.path,
-                model=question.expert,
+                model=clean(question.expert) if takeover else question.expert,
                 turns=_turns(sample, clean),
                 images=tuple(names),
                 tools=tuple(map(clean, sample.tools)),
@@ -162,6 +195,7 @@ class RequestLog:
                 features=lines.packed(own[0][0].features),
                 key=caller.name,
                 key_domains=None if caller.domains is None else tuple(sorted(caller.domains)),
+                takeover=takeover,
             )
             text += lines.dump_line(request)
         return text, images
@@ -179,7 +213,8 @@ def _no_reply(identity: str) -> ApiError:
 
 
 def _redactor(key: str | None) -> Callable[[str], str]:
-    return redactor([key, os.environ.get(KEY_VARIABLE), os.environ.get(UPSTREAM_KEY_VARIABLE)])
+    variables = (KEY_VARIABLE, UPSTREAM_KEY_VARIABLE, endpoint.KEY_VARIABLE)
+    return redactor([key, *map(os.environ.get, variables)])
 
 
 def _size(sample: Sample) -> int:
@@ -204,7 +239,13 @@ def _turns(sample: Sample, clean: Callable[[str], str]) -> tuple[lines.Turn, ...
     )
 
 
-def _calls(calls: Iterable[ToolCall], clean: Callable[[str], str]) -> tuple[lines.Call, ...]:
+def _own(own: lines.OwnAnswer, clean: Callable[[str], str]) -> lines.OwnAnswer:
+    return own.model_copy(update={"answer": clean(own.answer), "calls": _calls(own.calls, clean)})
+
+
+def _calls(
+    calls: Iterable[ToolCall | lines.Call], clean: Callable[[str], str]
+) -> tuple[lines.Call, ...]:
     return tuple(
         lines.Call(name=clean(call.name), arguments=clean(call.arguments), id=clean(call.id))
         for call in calls

@@ -24,7 +24,14 @@ from cfr_ray.runtime.process import is_remote
 from cfr_ray.runtime.ray_session import is_private, ray_session
 from cfr_ray.runtime.resources import cluster_gpus
 from cfr_ray.runtime.serve_state import ServeState, serve_state
-from cfr_ray.serving.application import Address, bind, first_release, log_settings, replica_plan
+from cfr_ray.serving.application import (
+    Address,
+    bind,
+    first_release,
+    log_settings,
+    replica_plan,
+    teacher_of,
+)
 from cfr_ray.serving.guards import KEY_VARIABLE, is_loopback, key_digest
 from cfr_ray.serving.prefixes import application_name, checked_prefix, free_prefix
 from cfr_ray.serving.ray_defaults import show_only_the_deployments_logs
@@ -46,10 +53,12 @@ def running(
     host: str,
     port: int,
     route_prefix: str | None = None,
+    teacher: str | None = None,
 ) -> Iterator[str]:
     """Yield the server's address once it answers."""
     asked = None if route_prefix is None else checked_prefix(route_prefix)
     release = first_release(home, agent, reference, overrides)
+    endpoint = teacher_of(home, agent, reference, release, teacher)
     protected = is_loopback(host) or key_digest(os.environ.get(KEY_VARIABLE))
     is_allowed = release.manifest.settings.serve.allow_no_key
     if not (protected or is_allowed or requires_keys(home, agent)):
@@ -75,7 +84,7 @@ def running(
             _require_gpus(release, reference, name, state)
             try:
                 own = (address, prefix) if direct else ()
-                application = bind(home, agent, reference, release, *own)
+                application = bind(home, agent, reference, release, *own, teacher=endpoint)
                 if not state.running:
                     _start_serve(None if direct else address)
                 _open.add(name)

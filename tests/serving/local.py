@@ -12,15 +12,12 @@ import uvicorn
 
 from cfr_ray.registry.home import Home
 from cfr_ray.runtime.resources import Workers
-from cfr_ray.serving.application import first_release
+from cfr_ray.serving.application import first_release, teacher_of
 from cfr_ray.serving.dispatcher import Dispatcher
+from cfr_ray.serving.front import Front, needs_jobs
 from cfr_ray.serving.guards import key_digest
-from cfr_ray.serving.jobs.mounting import add_job_routes, start_queue
-from cfr_ray.serving.jobs.queue import JobQueue
 from cfr_ray.serving.jobs.runners import Running
 from cfr_ray.serving.replica import Replica
-from cfr_ray.serving.request_log import RequestLog
-from cfr_ray.serving.routes import http_app
 from cfr_ray.workflows.job.steps import run_step
 from tests.processes import wait_until
 
@@ -64,34 +61,41 @@ class InThisProcess:
 
 
 @contextmanager
-def serving(agent, key=None, reference="champion", first=None, runner=None, **serve):
+def serving(
+    agent,
+    key=None,
+    reference="champion",
+    first=None,
+    runner=None,
+    teacher=None,
+    settings=None,
+    **serve,
+):
     """With `first`, it is a replica that restarts in a server which began with that release.
 
-    With `learn=True`, jobs learn in this process, or by `runner`.
+    With `learn=True`, or with a log and a `teacher`'s address, jobs learn in this process, or by
+    `runner`. `settings` are by their dotted names.
     """
     home = Home(agent.home)
-    release = first or first_release(home, agent.name, reference, {"serve": serve})
+    overrides = {"serve": serve} | ({"teacher.model": "big"} if teacher else {}) | (settings or {})
+    release = first or first_release(home, agent.name, reference, overrides)
     settings = release.manifest.settings
+    endpoint = teacher_of(home, agent.name, reference, release, teacher)
     replica = Replica(home, agent.name, reference, release, Workers(1, 1, 0, 1))
-    log = RequestLog(agent.name, settings) if settings.serve.log else None
     dispatcher = Dispatcher(_Handle(replica), settings.serve.max_requests)
-    runners = runner or InThisProcess(), InThisProcess()
-    jobs = JobQueue(home, agent.name, settings, *runners) if settings.serve.learn else None
-    app = http_app(dispatcher, settings, key_digest(key), "/", log, home, agent.name, jobs)
-    add_job_routes(app, jobs, settings)
+    learns = needs_jobs(home, reference, settings, endpoint)
+    runners = (runner or InThisProcess(), InThisProcess()) if learns else ()
+    front = Front(dispatcher, home, agent.name, settings, key_digest(key), "/", runners, endpoint)
+    app = front.app
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", timeout_keep_alive=90))
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
 
     async def run():
-        if jobs:
-            await start_queue(jobs, dispatcher)
+        await front.start()
         await server.serve([listener])
-        if jobs:
-            await asyncio.to_thread(jobs.close)
+        await front.close()
         await replica.stop()
-        if log:
-            log.writer.close()
 
     (thread := threading.Thread(target=asyncio.run, args=[run()], daemon=True)).start()
     wait_until(lambda: server.started)
@@ -105,7 +109,14 @@ def serving(agent, key=None, reference="champion", first=None, runner=None, **se
     ):
         try:
             yield SimpleNamespace(
-                url=url, port=port, http=http, openai=client, replica=replica, log=log, jobs=jobs
+                url=url,
+                port=port,
+                http=http,
+                openai=client,
+                replica=replica,
+                log=front.log,
+                jobs=front.jobs,
+                takeover=front.takeover,
             )
         finally:
             server.should_exit = True

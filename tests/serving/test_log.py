@@ -181,8 +181,8 @@ def test_format_1_is_read_with_unknown_keys_and_a_newer_format_is_refused(opened
     (file := tmp_path / "log/requests/20260101T000000.000000Z-0123abcd.jsonl").parent.mkdir()
     file.write_text(json.dumps(line))
     assert read(log).requests[0].views()["text"].tolist() == [1, -2]
-    file.write_text('{"format": 2}')
-    with pytest.raises(StorageError, match="line 1 has format 2"):
+    file.write_text('{"format": 3}')
+    with pytest.raises(StorageError, match="line 1 has format 3"):
         read(log)
     (tmp_path / "log").rename(tmp_path / "moved")
     with pytest.raises(NotFoundError, match="is not a log"):

@@ -10,6 +10,8 @@ import secrets
 import time
 from dataclasses import dataclass
 
+ID_SEPARATOR = "."
+"""In the id of a teacher's response, it stands between the log's id and the teacher's own."""
 _ID = re.compile(r"([a-z]+[-_]([0-9a-f]{8})([0-9a-f]{6})([0-9a-f]{2})[0-9a-f]{10})([0-9a-f]{6})")
 
 

@@ -15,6 +15,7 @@ class ClassifyBody(Fields):
     ID_PREFIX: ClassVar[str] = "class-"
     model: str = AUTO
     force: bool | None = None
+    teacher: bool | None = None
     min_confidence: float | None = Field(None, ge=0, le=1)
     text: str | None = Field(None, min_length=1)
     image: str | None = None

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from pydantic import ConfigDict, Field
 
 from cfr_ray.feedback.log.lines import FORMAT, Feedback
-from cfr_ray.feedback.log.reply_id import ReplyId
+from cfr_ray.feedback.log.reply_id import ID_SEPARATOR, ReplyId
 from cfr_ray.inference.expert_set import BASE
 from cfr_ray.serving.api.body import Fields, invalid
 
@@ -21,6 +21,10 @@ class FeedbackBody(Fields):
     good: bool | None = None
     replace: bool = False
     index: int | None = Field(None, ge=0)
+
+    @property
+    def logged_id(self) -> str:
+        return self.id.partition(ID_SEPARATOR)[0]
 
     def feedback(self, agent: str, reply: ReplyId, experts: Collection[str]) -> Feedback:
         if self.answer is None and self.expert is None and self.good is None and not self.replace:
@@ -41,7 +45,7 @@ class FeedbackBody(Fields):
             kind="feedback",
             agent=agent,
             time=time.time(),
-            id=self.id,
+            id=self.logged_id,
             index=self.index or 0,
             answer=self.answer and self.answer.strip(),
             expert=self.expert,

@@ -66,6 +66,7 @@ class _StreamOptions(Fields):
 class Options(Fields):
     model: str = AUTO
     force: bool | None = None
+    teacher: bool | None = None
     min_confidence: float | None = Field(None, ge=0, le=1)
     stream: bool | None = None
     stream_options: _StreamOptions | None = None

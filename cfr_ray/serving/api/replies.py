@@ -3,28 +3,13 @@
 import json
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from typing import Any, ClassVar, Protocol
+from typing import Any
 
 from cfr_ray.inference.runner import Logprob
-from cfr_ray.serving.protocol import ApiError, Question, Update
+from cfr_ray.serving.protocol import ApiError, Update
 
 Json = dict[str, Any]
 Updates = AsyncIterator[Sequence[Update]]
-
-
-class Generating(Protocol):
-    """The body of a route that generates."""
-
-    ID_PREFIX: ClassVar[str]
-    stream: bool | None
-
-    def question(self) -> Question: ...
-
-    def reply(self, identity: str, updates: Sequence[Update]) -> Json:
-        """From the one update of each answer."""
-
-    def events(self, identity: str, updates: Updates) -> AsyncIterator[str]:
-        """Server-sent events."""
 
 
 def envelope(identity: str, kind: str, model: str) -> Json:
