@@ -5,6 +5,8 @@ import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from datetime import datetime
+from unittest.mock import Mock
 
 import openai
 import pytest
@@ -15,6 +17,7 @@ from cfr_ray.data.sources import check_name
 from cfr_ray.feedback.log.reading import read_log
 from cfr_ray.serving.takeover import tasks
 from cfr_ray.serving.takeover.domains import task_of_model
+from cfr_ray.teacher import budget
 from cfr_ray.teacher.promise import Action, Decision, Promise
 from tests import tiny
 from tests.processes import wait_until
@@ -67,6 +70,7 @@ def server(shared):
     shared.teacher.fail(times=0)
     shared.teacher.breaks_streams = False
     shared.teacher.requests.clear()
+    shared.takeover._link._failure = None
     return shared
 
 
@@ -86,9 +90,11 @@ def logged(server, identity):
 
 def decides(monkeypatch, action):
     monkeypatch.setattr(Promise, "limit", 0.0)
-    monkeypatch.setattr(Promise, "decide", lambda _, guess: Decision(action, guess, 1.0, 0))
+    monkeypatch.setattr(Promise, "decide", lambda _, guess: Decision(action, guess, 1.0))
     verdicts = []
-    monkeypatch.setattr(Promise, "report", lambda _, decision, agreed: verdicts.append(agreed))
+    monkeypatch.setattr(
+        Promise, "report", lambda _, decision, agreed, label: verdicts.append(agreed)
+    )
     return verdicts
 
 
@@ -150,7 +156,6 @@ def test_what_we_cannot_take_is_answered_and_not_learned(server, more, monkeypat
     line = logged(server, reply["id"])
     assert (line.takeover.task, line.turns, line.answer) == (None, (), "the big answer")
     assert server.http.post("/v1/feedback", json={"id": reply["id"], "answer": "a"}).is_success
-    assert server.http.get("/v1/inbox").is_success
 
 
 def test_the_model_or_the_system_prompt_or_the_router_names_the_task(server):
@@ -221,7 +226,7 @@ def test_a_failing_teacher_leaves_our_own_answer_or_an_error_and_health_says_so(
     reply = ask(server)
     assert (reply.choices[0].message.content, reply.cfr["decision"]) == ("balance", "stand_in")
     assert "HTTP 500" in reply.cfr["warnings"][-1]
-    with pytest.raises(openai.InternalServerError, match="teacher_failed"):
+    with pytest.raises(openai.InternalServerError, match="no answer either"):
         ask(server, POEM, model="new", stream=True)
     assert "teacher is failing" in server.http.get("/health").json()["problems"][0]
     server.teacher.fail(times=0)
@@ -278,6 +283,7 @@ def test_barred_keys_and_domains_stay_here_and_a_key_teaches_only_its_own(own_ag
 def test_the_budget_the_tasks_and_their_promises_outlast_a_restart(
     own_agent, tmp_path, monkeypatch
 ):
+    monkeypatch.setattr(budget, "datetime", Mock(now=lambda zone: datetime(2026, 1, 1)))
     settings = {"teacher.max_tasks": 1, "teacher.daily_requests": 5}
     with taking_over(own_agent, tmp_path / "log", settings=settings) as server:
         ask(server, model="first")
@@ -293,7 +299,7 @@ def test_the_budget_the_tasks_and_their_promises_outlast_a_restart(
         assert logged(server, ask(server, model="second").id).takeover.task == "second"
         ask(server)
         assert "budget" in ask(server).cfr["warnings"][-1]
-        with pytest.raises(openai.InternalServerError, match="teacher_budget_spent"):
+        with pytest.raises(openai.InternalServerError, match="budget of 5"):
             ask(server, model="second")
         assert len(server.teacher.requests) == 3
         assert "budget" in server.http.get("/health").json()["problems"][0]

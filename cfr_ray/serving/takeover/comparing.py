@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import random
-from dataclasses import replace
 
 from cfr_ray.data.call_text import spelled
 from cfr_ray.data.sample import Turn
@@ -46,7 +45,7 @@ class Comparing:
         if not (case.own and case.own.is_label and _can_compare(case, reply)):
             return None
         agreed = bool(_agrees(case, reply))
-        self._report(case, task, agreed)
+        self._report(case, task, reply, agreed)
         return agreed
 
     def later(self, case: Case, task: Task, reply: Reply, logged: Exchange) -> None:
@@ -61,8 +60,6 @@ class Comparing:
             share = 1.0 if task.judged < _FIRST_VERDICTS else _LATER_SHARE
             if len(self.waiting) >= _MOST_WAITING or random.random() >= share:
                 return
-            if case.decision:
-                case.decision = replace(case.decision, chance=case.decision.chance * share)
         self.waiting.add(work := asyncio.create_task(self._compare(case, task, reply, logged)))
         work.add_done_callback(self.waiting.discard)
 
@@ -79,7 +76,8 @@ class Comparing:
         if agreed is None and own.confidence is not None:
             task.judged += 1
             agreed = await self._judge(case, own.answer, reply)
-        self._report(case, task, bool(agreed))  # With no verdict, the promise assumes the worse.
+        # With no verdict, the promise assumes the worse.
+        self._report(case, task, reply, bool(agreed))
         if self._log:
             self._log.keep_comparison(logged, own, agreed)
 
@@ -92,11 +90,13 @@ class Comparing:
             logger.info("An answer of %s was not judged: %s", case.task, error)
             return None
 
-    def _report(self, case: Case, task: Task, agreed: bool) -> None:
+    def _report(self, case: Case, task: Task, reply: Reply, agreed: bool) -> None:
+        guess = case.guess()
+        label = None if guess.label is None or reply.fault else reply.answer
         if case.decision is None:
-            task.promise.observe(case.guess(), agreed)
+            task.promise.observe(guess, agreed, label)
         else:
-            task.promise.report(case.decision, agreed)
+            task.promise.report(case.decision, agreed, label)
             if case.decision.action is Action.AUDIT:
                 self._history.audited(task.name, agreed, case.decision.chance)
         self._tasks.changed(task)
