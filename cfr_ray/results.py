@@ -69,6 +69,8 @@ class DomainStatus(Result):
     via: Via = "lora"
     merged: list[str] = []
     """The domains that were merged into it."""
+    model_labelled: int = 0
+    """How many of its `rows` have an answer that a model gave, and not a person."""
 
 
 class Status(Result):
@@ -125,6 +127,8 @@ class Evaluation(Result):
     """The test rows for which the domain's own expert has the top score."""
     turned_away: dict[str, float]
     """The test rows that are too unfamiliar for any expert."""
+    model_labelled: dict[str, int] = {}
+    """How many stored test rows have an answer that a model gave, where any do."""
     metrics: dict[str, float | None]
     unanswered: dict[str, int]
     """Test rows that count as wrong because they went to an expert that could not be asked."""
@@ -414,6 +418,8 @@ class Inbox(Result):
     confirmed: int
     """The distinct requests whose reply was marked right."""
     releases: list[ReleaseUse]
+    by_teacher: int = 0
+    """How many of the `requests` a teacher answered. Those answers are model-labelled."""
     files: dict[str, str] = {}
     """By domain, the file of its corrections."""
     labelled_file: str | None = None

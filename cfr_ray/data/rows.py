@@ -17,6 +17,7 @@ ROW = np.dtype(
         ("answer", np.uint64),
         ("subject", np.uint64),  # A hash of its first image, or of its prompt if it has none.
         ("images", np.uint8),
+        ("model_labelled", np.bool_),
         ("block", np.uint32),
         ("position", np.uint32),
     ]
@@ -34,7 +35,7 @@ def index_entry(sample: Sample, digests: Sequence[bytes], position: int) -> tupl
     tools = [sample.tools] if sample.tools else []
     prompt = _hash([_content(turn) for turn in sample.turns], digests, *tools)
     subject = subject_of(digests[0]) if digests else prompt
-    return prompt, _hash(sample.answers), subject, len(digests), 0, position
+    return prompt, _hash(sample.answers), subject, len(digests), sample.model_labelled, 0, position
 
 
 def _content(turn: Turn) -> tuple[object, ...]:
@@ -89,6 +90,11 @@ class Rows:
     def answering(self, answer: str) -> np.ndarray:
         """A mask of the rows that have this answer and no other."""
         return np.asarray(self.answers == np.uint64(_hash((answer,))))
+
+    @property
+    def model_labelled(self) -> int:
+        """How many of the answers a model gave."""
+        return int(self.index["model_labelled"].sum())
 
     @property
     def has_images(self) -> bool:

@@ -14,6 +14,8 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 
 Part = str | None
 """A piece of text, or None where the sample's next image stands."""
+MODEL_LABELLED = "model_labelled"
+"""The key of a row whose answer a model gave. Its value is true."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +86,8 @@ class Sample:
     """The turn to learn, where it calls tools. The first answer then spells it as text."""
     cache_salt: str = ""
     """A server shares cached prefixes and images only between samples with the same salt."""
+    model_labelled: bool = False
+    """Whether a model gave the answer, and not a person."""
 
     @property
     def question(self) -> str:

@@ -45,11 +45,19 @@ class StoredTest(BaseModel, frozen=True):
     checksum: str
     features: str
     answers: str
+    model_labelled: int = 0
+    """How many of its answers a model gave."""
 
     @property
     def source(self) -> str:
         """Where its rows came from, for messages."""
         return self.sources[0].uri if self.sources else "its table from Python"
+
+    @property
+    def was_deleted(self) -> bool:
+        """Whether its rows were uploaded for a job, and have gone with that job."""
+        places = (Location.of(source.uri) for source in self.sources)
+        return any(each.upload and not (each.is_file() or each.is_folder()) for each in places)
 
     def read_again(self, read: Reader) -> Rows | None:
         """The test rows, unless their files have gone or changed.
@@ -93,6 +101,10 @@ class StoredTraining(BaseModel, frozen=True):
     """How many of its rows `forget --rows` has taken out again."""
     relabelled: int = 0
     """How often `relabel` has changed the domain since."""
+    model_labelled: int = 0
+    """How many of its answers a model gave."""
+    logged: tuple[float, float] | None = None
+    """If a server took its rows from its log: the times of the first line and of the last."""
 
     @property
     def is_edited(self) -> bool:
@@ -106,6 +118,17 @@ class Part(BaseModel, frozen=True):
     tests: tuple[str, ...]
     """By checksum."""
     score: Score | None = None
+
+
+class Paired(BaseModel, frozen=True):
+    """The accuracy of the champion's expert and of a new one, in percent, on the same rows."""
+
+    champion: str
+    """The checksum of the champion's expert."""
+    rows: str
+    """Which they were, as in "300 new rows"."""
+    before: float
+    after: float
 
 
 class Domain(BaseModel, frozen=True):
@@ -130,6 +153,18 @@ class Domain(BaseModel, frozen=True):
     """The tokens of its longest training answer, or 0 if it was not tokenised."""
     held_out: HeldOut | None = None
     """How its expert did on training rows that it had not seen."""
+    paired: tuple[Paired, ...] = ()
+    """For the review, where the champion was not scored on the rows that measure this expert."""
+
+    @property
+    def model_labelled(self) -> int:
+        """How many of its `rows` have an answer that a model gave."""
+        return sum(max(0, each.model_labelled - each.forgotten) for each in self.trainings)
+
+    @property
+    def model_labelled_tests(self) -> int:
+        """The same for its test rows."""
+        return sum(test.model_labelled for test in self.tests)
 
     @property
     def is_trained(self) -> bool:

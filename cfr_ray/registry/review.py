@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from cfr_ray.evaluation.record import HeldOut, Score
-from cfr_ray.registry.manifest import Domain, Manifest, Release
+from cfr_ray.registry.manifest import Domain, Manifest, Paired, Release
 
 WAITING = "Waiting"
 _NAMED, _ROUNDING = 3, 1e-9
@@ -68,9 +68,16 @@ def _accuracies(
     manifest: Manifest, champion: Release | None
 ) -> Iterator[tuple[str, float, float | None]]:
     """Each domain's accuracy in the champion and now: on test rows, or else on held-out rows."""
-    compared = set()
+    compared, has_other_tests = set(), set()
+    for domain in manifest.domains:
+        known = champion.manifest.domain(domain.name) if champion else None
+        for paired in _paired_with(known, domain):
+            compared.add(domain.name)
+            if known and _test_sets(known) != _test_sets(domain):
+                has_other_tests.add(domain.name)
+            yield f"{domain.name}, on {paired.rows},", paired.before, paired.after
     for name, before, after, expert in _pairs(manifest, champion):
-        if champion and before and before.accuracy is not None:
+        if champion and before and before.accuracy is not None and expert not in has_other_tests:
             compared.add(name)
             both = champion.manifest.settings, manifest.settings
             limits = {each.router_for(expert).min_confidence for each in both}
@@ -86,11 +93,22 @@ def _accuracies(
             yield name, known.held_out.accuracy, domain.held_out.accuracy
 
 
+def _paired_with(known: Domain | None, domain: Domain) -> list[Paired]:
+    """Return the measurements of a domain's expert beside this earlier one."""
+    return [each for each in domain.paired if known and each.champion == known.expert]
+
+
+def _test_sets(domain: Domain) -> set[str]:
+    return {test.checksum for test in domain.tests}
+
+
 def _fault_of_expert(domain: Domain, old: Mapping[str, Domain]) -> str | None:
     """Why an expert that the champion lacks may not go live."""
     known = old.get(domain.name)
     if known and (known.weights, known.readout) == (domain.weights, domain.readout):
         return None
+    if paired := _paired_with(known, domain):
+        return None if any(each.after for each in paired) else _none_right(domain)
     is_changed = known is not None or not old.keys().isdisjoint(domain.parts)
     measured = domain.score or domain.held_out
     if is_changed and isinstance(measured, HeldOut) and not measured.is_current:
@@ -106,8 +124,12 @@ def _fault_of_expert(domain: Domain, old: Mapping[str, Domain]) -> str | None:
             f"giving its commonest answer ({measured.commonest:.1f}%)"
         )
     if is_changed and measured.accuracy == 0:
-        return f"{domain.name} has changed, and its scorer finds none of its answers right"
+        return _none_right(domain)
     return None
+
+
+def _none_right(domain: Domain) -> str:
+    return f"{domain.name} has changed, and its scorer finds none of its answers right"
 
 
 def describe(
@@ -137,6 +159,16 @@ def describe(
         if not before or (before.accuracy, before.routing) != (after.accuracy, after.routing):
             tags |= {f"accuracy.{name}": accuracy, f"routing.{name}": routing}
             tags |= {f"taken_by.{name}": taken[:4000]} if taken else {}
+    for domain in manifest.domains:
+        known = champion.manifest.domain(domain.name) if champion else None
+        for paired in _paired_with(known, domain):
+            change = _change(paired.before, paired.after)
+            lines.append(f"- {domain.name}: accuracy {change} on {paired.rows}")
+        if count := domain.model_labelled:
+            lines.append(f"- {domain.name}: {count:,} of {domain.rows:,} rows are model-labelled")
+            tags[f"model_labelled.{domain.name}"] = str(count)
+        if count := domain.model_labelled_tests:
+            lines.append(f"- {domain.name}: {count:,} test rows are model-labelled")
     description = "\n".join(lines).strip()
     if len(description) > 4900:  # MLflow's column holds 5,000 characters.
         description = description[:4900].rpartition("\n")[0] + "\n\nThe tags hold every change."

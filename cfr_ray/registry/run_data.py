@@ -21,12 +21,14 @@ class RunData:
     checksum: str
     rows: int
     has_images: bool
+    model_labelled: int = 0
 
     @classmethod
     def of(cls, domain: str, split: str, location: Location, rows: Rows) -> "RunData":
         # A URI's options may hold a secret.
         uri = f"{location.scheme}://{location.path}" if location.scheme else location.path
-        return cls(domain, split, uri, rows.checksum, len(rows), bool(rows.has_images))
+        counts = len(rows), bool(rows.has_images), rows.model_labelled
+        return cls(domain, split, uri, rows.checksum, *counts)
 
     @property
     def name(self) -> str:
@@ -53,12 +55,13 @@ def _dataset_input(data: RunData, named: bool) -> DatasetInput:
         source_type, source = scheme if separator else "local", json.dumps({"uri": data.uri})
     else:
         source_type, source = "code", json.dumps({"tags": {}})  # As MLflow's own unknown source.
+    marked = {"model_labelled_rows": data.model_labelled} if data.model_labelled else {}
     dataset = Dataset(
         name=data.name if named else data.split,
         digest=data.checksum[:16],
         source_type=source_type,
         source=source,
-        profile=json.dumps({"num_rows": data.rows}),
+        profile=json.dumps({"num_rows": data.rows} | marked),
     )
     context = "training" if data.split == "train" else "evaluation"
     return DatasetInput(dataset, [InputTag("mlflow.data.context", context)])

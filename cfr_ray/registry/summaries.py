@@ -30,6 +30,7 @@ def status_of(agent: str, release: Release, aliases: Mapping[str, int]) -> Statu
             DomainStatus(
                 name=d.name,
                 rows=d.rows,
+                model_labelled=d.model_labelled,
                 expert_sha256=d.expert,
                 via="head" if d.by_head else "lora",
                 merged=list(d.parts),
@@ -67,7 +68,9 @@ def _changed_keys(defaults: Settings) -> list[str]:
 
 def evaluation_of(release: Release) -> Evaluation:
     scores = {domain.name: domain.score for domain in release.manifest.domains}
-    return summarise(release.number, release.stages, scores)
+    marked = {d.name: n for d in release.manifest.domains if (n := d.model_labelled_tests)}
+    summary = summarise(release.number, release.stages, scores)
+    return summary.model_copy(update={"model_labelled": marked})
 
 
 def summarise(

@@ -3,6 +3,7 @@
 from cfr_ray.config.requested import RequestedSettings
 from cfr_ray.config.settings import Settings
 from cfr_ray.registry.champions import finish_interrupted
+from cfr_ray.registry.forgetting import note_forgetting
 from cfr_ray.registry.manifest import Domain, Manifest, Release
 from cfr_ray.registry.review import Verdict
 from cfr_ray.registry.store import CHALLENGER, Registry
@@ -54,7 +55,10 @@ def forget(
     with changing(registry):
         if release := finish_interrupted(registry, f"forget {name}"):
             return release, FINISHED
-        return apply(registry, without(registry.release(CHALLENGER), name), executor, progress)
+        base = registry.release(CHALLENGER)
+        change = without(base, name)
+        note_forgetting(registry, [name, *base.require_domain(name).parts])
+        return apply(registry, change, executor, progress)
 
 
 def reroute(

@@ -17,14 +17,14 @@ from cfr_ray.data.fields.options import Options, options_of
 from cfr_ray.data.fields.regions import refuse_regions
 from cfr_ray.data.fields.row import Row
 from cfr_ray.data.fields.row_images import keyed_images, refuse_unseen
-from cfr_ray.data.fields.values import any_text, text_of
+from cfr_ray.data.fields.values import any_text, is_empty, text_of, truth
 from cfr_ray.data.image_files import ImageFiles
 from cfr_ray.data.images import Picture
 from cfr_ray.data.layouts.base import Dialogue, Message
 from cfr_ray.data.layouts.parts import user_message
 from cfr_ray.data.layouts.tool_use import tools_of
 from cfr_ray.data.layouts.turns import history_of, system_of
-from cfr_ray.data.sample import Sample, Turn, conversation
+from cfr_ray.data.sample import MODEL_LABELLED, Sample, Turn, conversation
 from cfr_ray.errors import DataError
 
 
@@ -32,6 +32,7 @@ def to_sample(
     row: Row, dialogue: Dialogue, files: ImageFiles, number: int | str, *, answers: bool
 ) -> Sample:
     """With `answers`, a row must have one that may be learned. Its images are not yet checked."""
+    is_marked = _is_model_labelled(row)
     messages = [*history_of(row), *dialogue.messages]
     options = _fill_template(row, messages) if row.settings.template else None
     inline = [picture for message in messages for picture in message.images]
@@ -72,7 +73,17 @@ def to_sample(
     if not all(message.learned for message in messages):
         turns = tuple(replace(t, learned=m.learned) for t, m in zip(turns, messages, strict=True))
     identity = identity if type(identity) is int else text_of(identity, "id") or number
-    return Sample(turns, tuple(images), accepted, identity, row.place, tools, reply=calling)
+    said = turns, tuple(images), accepted
+    return Sample(*said, identity, row.place, tools, reply=calling, model_labelled=is_marked)
+
+
+def _is_model_labelled(row: Row) -> bool:
+    if MODEL_LABELLED not in row.fields:
+        return False
+    value = row.use("mark", MODEL_LABELLED)
+    if truth(value) is None and not is_empty(value):
+        raise DataError(f"unclear mark: {MODEL_LABELLED!r} is {value!r:.40}. Write true or false")
+    return bool(truth(value))
 
 
 def _incomplete(

@@ -1,6 +1,6 @@
 """Each logged request with its feedback, as the newest release would route it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
@@ -8,7 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from cfr_ray.data.labels import key_of
-from cfr_ray.feedback.log.lines import Feedback, LoggedRequest, Written
+from cfr_ray.feedback.log.lines import FORMAT, Feedback, LoggedRequest, Written
 from cfr_ray.feedback.log.reading import Log
 from cfr_ray.inference.expert_set import AUTO, BASE, ExpertSet
 from cfr_ray.registry.manifest import Manifest
@@ -45,6 +45,18 @@ class Case:
     """From the domain that it `is_for`, in `view`."""
     is_related: bool = False
     """Whether that domain takes it or, having a narrow limit, turns it away though it is near."""
+    model_answer: str | None = None
+    """The teacher's answer, for a case that is written as a model-labelled row."""
+
+    @classmethod
+    def of(cls, request: LoggedRequest, answer: str | None, *, by_model: bool = False) -> "Case":
+        """Return a case to write as a row with this answer. It is not routed."""
+        route = Route({}, {}, 0.0)
+        if by_model:
+            return cls(request, route, model_answer=answer)
+        line = request.model_dump(include={"agent", "time", "id", "index"})
+        said = Feedback(format=FORMAT, kind="feedback", answer=answer, **line)
+        return cls(request, route, feedback=said)
 
     @property
     def key(self) -> tuple[str, int]:
@@ -61,7 +73,10 @@ class Case:
 
     @property
     def named(self) -> str | None:
-        """The domain that the request asked for, if it named one."""
+        """The domain that the request asked for, if it named one or belongs to a task."""
+        if takeover := self.request.takeover:
+            is_routed = self.request.model == AUTO and self.route.expert == takeover.task
+            return None if is_routed else takeover.task
         return None if self.request.model in (AUTO, BASE) else self.request.model
 
     @property
@@ -71,7 +86,9 @@ class Case:
 
     @property
     def served_by(self) -> str | None:
-        """The domain that answered it, or that it named in vain."""
+        """The domain that answered it, whose task the teacher did, or that it named in vain."""
+        if self.by_teacher and self.request.takeover:
+            return self.request.takeover.task
         return self.request.expert or self.named
 
     @property
@@ -83,11 +100,20 @@ class Case:
     @property
     def answer(self) -> str | None:
         """The right one, if its feedback gives it."""
-        return self.feedback.answer if self.feedback else None
+        return self.feedback.answer if self.feedback else self.model_answer
+
+    @property
+    def by_teacher(self) -> bool:
+        return self.request.via == "teacher"
 
     @property
     def was_turned_away(self) -> bool:
-        return self.request.model == AUTO and self.request.expert is None
+        return self.request.model == AUTO and self.request.expert is None and not self.by_teacher
+
+    @property
+    def _reply(self) -> tuple[str | None, str]:
+        """The domain and the answer that the caller got."""
+        return self.served_by if self.by_teacher else self.request.expert, self.request.answer
 
     @property
     def is_taken(self) -> bool:
@@ -96,20 +122,19 @@ class Case:
 
     @property
     def is_correction(self) -> bool:
-        served = (self.request.expert, self.request.answer)
-        return bool(self.domain and self.answer and (self.domain, self.answer) != served)
+        return bool(self.domain and self.answer and (self.domain, self.answer) != self._reply)
 
     @property
     def is_confirmed(self) -> bool:
         """Whether its feedback says that the reply was right, or gives the same answer."""
         if self.answer:
-            return (self.domain, self.answer) == (self.request.expert, self.request.answer)
+            return (self.domain, self.answer) == self._reply
         return bool(self.feedback and self.feedback.good)
 
     @property
     def is_unfamiliar(self) -> bool:
         """Whether it named a domain that knows nothing like it, and so may be a new intent."""
-        if not self.named_route or self.domain != self.named:
+        if self.by_teacher or not self.named_route or self.domain != self.named:
             return False
         return self.named_route.familiarity < 0 and not (self.is_learned or self.is_confirmed)
 
@@ -132,10 +157,12 @@ class Case:
         request, said = self.request, self.feedback
         if said and (self.answer or said.expert == BASE):
             return None
-        if said and said.expert and said.expert != request.expert:
+        if said and said.expert and said.expert != self._reply[0]:
             return "needs an answer"
         if said and said.good is not None:
             return None if said.good else "marked wrong"
+        if self.by_teacher:  # Any confidence is that of an answer which was not sent.
+            return None
         if request.expert is None:  # Such as for `min_confidence`.
             # An empty agent logs no scores, and its familiarity means nothing.
             is_refused = request.via == "fallback" and request.scores and request.familiarity >= 0
@@ -148,12 +175,7 @@ class Case:
 
 def cases_of(log: Log, manifest: Manifest, experts: ExpertSet) -> list[Case]:
     """Newest first."""
-    merged: dict[tuple[str, int], Feedback] = {}
-    for feedback in log.feedback:
-        key = feedback.id, feedback.index
-        merged[key] = _merged(merged.get(key), _renamed(feedback, experts))
-        if feedback.verdict == "withdrawn":
-            del merged[key]
+    merged = merged_feedback(_renamed(feedback, experts) for feedback in log.feedback)
     cases = [
         Case(request, _logged_route(request), is_recent, merged.get((request.id, request.index)))
         for is_recent, requests in ((True, log.requests), (False, log.older))
@@ -169,6 +191,17 @@ def cases_of(log: Log, manifest: Manifest, experts: ExpertSet) -> list[Case]:
         is_taught = case.said_at < learned.get(case.key, 0)
         case.is_learned = bool(case.answer) and (is_taught or _head_knows(case, experts))
     return cases
+
+
+def merged_feedback(lines: Iterable[Feedback]) -> dict[tuple[str, int], Feedback]:
+    """Return all that stands of the feedback on each reply. The lines come oldest first."""
+    merged: dict[tuple[str, int], Feedback] = {}
+    for feedback in lines:
+        key = feedback.id, feedback.index
+        merged[key] = _merged(merged.get(key), feedback)
+        if feedback.verdict == "withdrawn":
+            del merged[key]
+    return merged
 
 
 def distinct(cases: Sequence[Case]) -> list[Case]:
@@ -192,7 +225,9 @@ def _renamed(line: _Named, experts: ExpertSet) -> _Named:
     """With the name that its domain has since `cfr merge`."""
     names = {field: getattr(line, field, None) or "" for field in ("expert", "model")}
     merged = experts.merged_into
-    changed = {field: merged[name] for field, name in names.items() if name in merged}
+    changed: dict[str, object] = {f: merged[name] for f, name in names.items() if name in merged}
+    if isinstance(line, LoggedRequest) and line.takeover and line.takeover.task in merged:
+        changed["takeover"] = line.takeover.model_copy(update={"task": merged[line.takeover.task]})
     return line.model_copy(update=changed) if changed else line
 
 

@@ -14,6 +14,7 @@ from cfr_ray.data.image_files import ImageFiles
 from cfr_ray.data.layouts.base import Dialogue
 from cfr_ray.data.layouts.table import read_layout
 from cfr_ray.data.location import Location
+from cfr_ray.data.sample import MODEL_LABELLED
 from cfr_ray.data.sources import Source, check_name
 from cfr_ray.errors import DataError
 from cfr_ray.feedback.inbox.cases import Case
@@ -68,6 +69,10 @@ def labelled_stem(labelled: Sequence[Case]) -> str:
     return f"groups/labelled-{identity[-8:]}-{index}"
 
 
+def _mark(case: Case) -> dict[str, bool]:
+    return {MODEL_LABELLED: True} if case.model_answer else {}
+
+
 @dataclass
 class InboxFiles:
     """Writes cases under `out`, with their images."""
@@ -90,7 +95,7 @@ class InboxFiles:
         if not (cases := self._usable(cases, file)):
             return None, None
         self.rows += len(cases)
-        rows = (json.dumps(row_of(case), ensure_ascii=False) for case in cases)
+        rows = (json.dumps(row_of(case) | _mark(case), ensure_ascii=False) for case in cases)
         file.write("".join(f"{row}\n" for row in rows).encode())
         try:
             if with_sheet:

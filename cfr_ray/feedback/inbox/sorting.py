@@ -80,6 +80,7 @@ class SortedCases:
         return Inbox(
             release=self.experts.release,
             requests=len(recent),
+            by_teacher=sum(case.by_teacher for case in recent),
             corrections={name: len(cases) for name, cases in self.corrections.items()},
             learned=len(self.learned),
             doubtful=[*map(_doubtful, self.doubtful[:MOST_DOUBTFUL])],
@@ -220,7 +221,8 @@ def _group(name: str, group: CaseGroup, repeats: Mapping[object, int]) -> Group:
 
 def _use(release: int, cases: Sequence[Case]) -> ReleaseUse:
     verdicts = Counter(case.feedback.verdict for case in cases if case.feedback)
-    confidences = [each for case in cases if (each := case.request.confidence) is not None]
+    own = (case.request.confidence for case in cases if not case.by_teacher)
+    confidences = [each for each in own if each is not None]
     return ReleaseUse(
         release=release,
         requests=len(cases),

@@ -20,6 +20,19 @@ class Record(BaseModel):
     model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
 
 
+class Lesson(Record):
+    """What is special about a job that a server took from its own log."""
+
+    logged: tuple[float, float]
+    """The times of its first line and of its last."""
+    corrects: bool = False
+    """Whether its rows are people's corrections, and not a teacher's answers."""
+    dropped: str | None = None
+    """A file of the teacher's rows that a head should no longer have."""
+    outdated: str = ""
+    """A digest of the teacher's changes of mind that were known when it was made."""
+
+
 class JobRequest(Record):
     domain: str
     data: str
@@ -39,6 +52,7 @@ class JobRequest(Record):
     """The ids of the uploaded files that end with the job."""
     details: dict[str, Any] = {}
     """Whatever else the submitter wants to read back. The queue does not use it."""
+    lesson: Lesson | None = None
 
 
 class Outcome(Record):

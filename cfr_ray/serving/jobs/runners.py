@@ -16,7 +16,7 @@ from cfr_ray.serving.jobs.records import Job
 from cfr_ray.serving.jobs.store import JobStore
 
 Step = Literal["check", "learn"]
-_KEYS = ("CFR_API_KEY", "CFR_UPSTREAM_KEY", "OPENAI_API_KEY")
+_KEYS = ("CFR_API_KEY", "CFR_TEACHER_KEY", "CFR_UPSTREAM_KEY", "OPENAI_API_KEY")
 _RAY_POLL_SECONDS = 1
 
 

@@ -73,7 +73,7 @@ class Supervisor:
 
     def end(self, job: Job, status: Status, **changes: Any) -> Job:
         """Delete a job's data, and save its last state. The caller holds the store's lock."""
-        if not self._settings.serve.keep_files:
+        if job.request.lesson or not self._settings.serve.keep_files:
             self._delete_files(job)
         changes |= {"finished": time.time(), "cancelling": False}
         return self._store.save(job, status=status, **changes)

@@ -66,9 +66,14 @@ def compare(before: Release | None, after: Release, learned: str, caller: Caller
 
 
 def _accuracy(old: Domain | None, new: Domain) -> Accuracy:
+    for paired in new.paired:
+        if old and paired.champion == old.expert:
+            return Accuracy(new.name, paired.before, paired.after, paired.rows)
     if new.score:
         before = old.score if old else None
         rows = f"{new.score.rows:,} test rows"
+        if new.model_labelled_tests:
+            rows += f" ({new.model_labelled_tests:,} model-labelled)"
         if before and before.rows != new.score.rows:
             rows += f", and {before.rows:,} before"
         return Accuracy(new.name, before.accuracy if before else None, new.score.accuracy, rows)
@@ -76,7 +81,8 @@ def _accuracy(old: Domain | None, new: Domain) -> Accuracy:
     held_before, held = old.held_out if old else None, new.held_out
     if held and held.is_current and held != held_before:
         was = held_before.accuracy if held_before and held_before.is_current else None
-        return Accuracy(new.name, was, held.accuracy, f"{held.rows:,} held-out training rows")
+        kind = "model-labelled" if new.trainings[-1].model_labelled else "training"
+        return Accuracy(new.name, was, held.accuracy, f"{held.rows:,} held-out {kind} rows")
     return Accuracy(new.name, None, None, "Nothing: it has no test rows")
 
 

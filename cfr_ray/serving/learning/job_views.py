@@ -81,6 +81,8 @@ def _message(job: Job, latest: Event | None) -> str:
     expert = {"head": "a head", "lora": "a LoRA"}[outcome.via]
     verdict = "passed its review" if outcome.promoted else "was held back"
     reason = "" if outcome.reason == "it passed" else f": {outcome.reason}"
+    if lesson := job.request.lesson:
+        expert += " from corrections" if lesson.corrects else " from model-labelled rows"
     return f"It learned {expert}. The release {verdict}{reason}."
 
 

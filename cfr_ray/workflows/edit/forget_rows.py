@@ -67,7 +67,7 @@ def forget_rows(
                 return _purge(context, registry, base, domain, rows)
             edit = WithoutRows(base, domain, rows)
             _refuse_unknown(name, rows, [edit])
-            new = edit.store(_features(context, edit))
+            new = edit.store(features_of(context, edit))
             change = with_domain(_title(name), base, new, requested)
             return ForgottenRows(*commit(context, registry, change), len(edit.owners))
 
@@ -122,7 +122,8 @@ def _refuse_unknown(name: str, rows: Rows, edits: Sequence[WithoutRows]) -> None
     )
 
 
-def _features(context: Context, edit: WithoutRows) -> Features:
+def features_of(context: Context, edit: WithoutRows) -> Features:
+    """Encode the rows that an edit takes out, as they were when they were learned."""
     settings = edit.base.manifest.settings
     has_prompts = "prompt" in PackedMoments(edit.base.moments(edit.domain).read())
     backbone = has_prompts or settings.router.needs_backbone(images=edit.rows.has_images)
@@ -149,7 +150,7 @@ def _purge(
         moves.append((WithoutRows(champion, _require_head(champion, name), rows), (CHAMPION,)))
     moves.append((newest, (CHALLENGER, CHAMPION) if is_served else (CHALLENGER,)))
     for edit, aliases in [each for each in moves if each[0].owners]:
-        change = with_domain(_title(name), edit.base, edit.store(_features(context, edit)))
+        change = with_domain(_title(name), edit.base, edit.store(features_of(context, edit)))
         commit(context, registry, replace(change, aliases=aliases))
     ended = sorted(holders - set(registry.aliases().values()))
     left = clear_caches(registry, name, live)

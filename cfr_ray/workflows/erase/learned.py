@@ -18,12 +18,11 @@ from cfr_ray.errors import EndedError, NotFoundError
 from cfr_ray.feedback.inbox.cases import Case
 from cfr_ray.feedback.inbox.rows import row_of
 from cfr_ray.feedback.log.folder import LogFolder
-from cfr_ray.feedback.log.lines import FORMAT, Feedback, LoggedRequest
+from cfr_ray.feedback.log.lines import Feedback, LoggedRequest
 from cfr_ray.heads.ledger import Ledger
 from cfr_ray.inference.expert_set import BASE
 from cfr_ray.registry.manifest import Domain, Release
 from cfr_ray.registry.releases import ReleaseReader
-from cfr_ray.routing.router import Route
 
 
 @dataclass(frozen=True)
@@ -33,16 +32,7 @@ class Row:
     """Without one, `forget --rows` takes out every row that has this prompt."""
 
     def as_json(self) -> dict[str, Any]:
-        asked = self.request
-        said = Feedback(
-            format=FORMAT,
-            kind="feedback",
-            agent=asked.agent,
-            time=asked.time,
-            id=asked.id,
-            answer=self.answer,
-        )
-        return row_of(Case(asked, Route({}, {}, 0.0), feedback=said))
+        return row_of(Case.of(self.request, self.answer))
 
 
 @dataclass(frozen=True)
@@ -76,7 +66,7 @@ def learned_rows(
     """Yield the rows of each domain that learned some of these requests.
 
     A head's ledger tells exactly. A domain with trained weights may have none, and then every
-    correction that it may have learned counts.
+    correction and every answer of a teacher that it may have learned counts.
     """
     corrected = _corrected(requests, feedback)
     if release.is_export:
@@ -106,6 +96,7 @@ def learned_rows(
                     if named in (None, domain.name, *domain.parts)
                     and trainings - known_to(row.request.release)
                 ]
+                rows += [Row(each, each.answer) for each in requests if _may_know(domain, each)]
                 yield from [Found(domain, rows)] if rows else []
                 continue
             taken = set[int]()
@@ -122,6 +113,14 @@ def learned_rows(
                         answers = {None}
                     rows += [Row(request, answer) for answer in sorted(answers, key=str)]
                 yield from [Found(domain, rows, overrides)] if rows else []
+
+
+def _may_know(domain: Domain, request: LoggedRequest) -> bool:
+    """Return whether the teacher answered it within a stretch of the log that was learned."""
+    task = request.takeover.task if request.takeover and request.via == "teacher" else None
+    spans = (each.logged for each in domain.trainings if each.logged and each.model_labelled)
+    is_within = any(first <= request.time <= last for first, last in spans)
+    return is_within and task in (domain.name, *domain.parts)
 
 
 class _Prompts:
@@ -171,6 +170,6 @@ def _corrected(
     corrected = []
     for key, answer in answers:
         if answer and (request := by_key.get(key)):
-            domain = named.get(key, request.expert)
+            domain = named.get(key, request.takeover.task if request.takeover else request.expert)
             corrected.append((Row(request, answer), None if domain == BASE else domain))
     return corrected

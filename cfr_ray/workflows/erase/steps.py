@@ -1,6 +1,8 @@
 """Erasing a person: find their requests, write the rows that were learned, and then delete."""
 
 import os
+from collections.abc import Sequence
+from contextlib import nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -10,10 +12,14 @@ from cfr_ray.data.location import Location
 from cfr_ray.errors import InputError, NotFoundError, StorageError
 from cfr_ray.feedback.log.erasing import PersonInLog
 from cfr_ray.feedback.log.folder import LogFolder
+from cfr_ray.feedback.log.lines import LoggedRequest
 from cfr_ray.feedback.log.users import folder_secrets, secret_id, user_hash
 from cfr_ray.registry.home import Home
 from cfr_ray.registry.keys import user_secret
 from cfr_ray.registry.releases import open_reader
+from cfr_ray.serving.jobs.records import Job
+from cfr_ray.serving.jobs.store import JobStore
+from cfr_ray.serving.lessons.history import open_lessons, taking_rows
 from cfr_ray.workflows.erase.learned import Found, learned_rows, write_rows
 from cfr_ray.workflows.key_results import Erased, LearnedRows
 
@@ -21,6 +27,14 @@ from cfr_ray.workflows.key_results import Erased, LearnedRows
 def erase_user(home: Home, agent: str, place: Location, user: str, out: Location | None) -> Erased:
     if not user:
         raise InputError("--erase-user needs the ID that the person's requests gave as `user`.")
+    # A server takes no rows from its log meanwhile.
+    with nullcontext() if home.is_export else taking_rows(home, agent):
+        return _erase(home, agent, place, user, out)
+
+
+def _erase(home: Home, agent: str, place: Location, user: str, out: Location | None) -> Erased:
+    # The release is read after these, so that it has what any job which has ended learned.
+    open_jobs = [] if home.is_export else open_lessons(JobStore(home, agent))
     log, reader = LogFolder(place), open_reader(home, agent)
     release = reader.release("challenger")
     out = _checked(out or Location.of(f"erased-{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}"), log)
@@ -30,6 +44,7 @@ def erase_user(home: Home, agent: str, place: Location, user: str, out: Location
         secrets = [*_agent_secret(home, agent), *folder_secrets(log)]
         person = PersonInLog(log, agent, {user_hash(secret, user) for secret in secrets})
         requests = person.requests()
+        _refuse_while_learned(open_jobs, requests)
         found = learned_rows(reader, release, log, requests, person.feedback()) if requests else ()
         lacking = sum(not all(log.image(n).is_file() for n in each.images) for each in requests)
         learned = [_written(each, out, log) for each in found]
@@ -57,6 +72,19 @@ def erase_user(home: Home, agent: str, place: Location, user: str, out: Location
         learned=learned,
         warnings=warnings,
     )
+
+
+def _refuse_while_learned(jobs: Sequence[Job], requests: Sequence[LoggedRequest]) -> None:
+    """Refuse while a job may have a copy of these requests, which no release shows yet."""
+    for job in jobs:
+        assert job.request.lesson is not None
+        first, last = job.request.lesson.logged
+        first = 0 if job.request.lesson.corrects else first
+        if any(each.takeover and first <= each.time <= last for each in requests):
+            raise InputError(
+                f"Nothing was erased, since the server's job {job.id} may be learning some of "
+                "these requests. Run this again once it has ended, or cancel it."
+            )
 
 
 def _checked(out: Location, log: LogFolder) -> Location:
@@ -98,6 +126,9 @@ def _written(found: Found, out: Location, log: LogFolder) -> LearnedRows:
         for key, value in found.overrides.items():
             options += ["--set", f"{key}={'null' if value is None else value}"]
         command = cfr_command("forget", name, *options)
+    elif found.domain and all(each.logged for each in found.domain.trainings):
+        # No data is left to learn it again from. The server begins it afresh, from new requests.
+        command = cfr_command("forget", name, "--purge")
     return LearnedRows(domain=name, file=str(file), rows=len(found.rows), command=command)
 
 

@@ -4,9 +4,11 @@ import traceback
 from dataclasses import replace
 
 from cfr_ray.config.requested import RequestedSettings
+from cfr_ray.config.settings import Settings
 from cfr_ray.data.checking import Checker
 from cfr_ray.data.finding import find_files
 from cfr_ray.data.location import Location
+from cfr_ray.data.rows import Rows
 from cfr_ray.data.sources import DomainFiles
 from cfr_ray.errors import CfrError
 from cfr_ray.registry.history import end_wait
@@ -21,12 +23,15 @@ from cfr_ray.serving.jobs.supervisor import is_made_by
 from cfr_ray.workflows.call_settings import CallSettings, with_known_reading
 from cfr_ray.workflows.job.events import JobProgress
 from cfr_ray.workflows.job.gpu_sharing import when_it_fits
+from cfr_ray.workflows.job.old_lessons import end_old_lessons
 from cfr_ray.workflows.learn.flags import LearnFlags
+from cfr_ray.workflows.learn.lesson import TakenRows, learn_lesson
 from cfr_ray.workflows.learn.steps import LearnResult, learn
 
+_FEWEST_TO_HOLD_OUT, _FEWEST_WITH_VALIDATION, _SHARE_HELD_OUT = 10, 15, 0.2
 _TESTS_ARE_GONE = (
-    " The domain's earlier test rows were deleted with their job, and a LoRA needs them to be "
-    "scored. Send the same validation_file again."
+    " The domain's earlier test rows were deleted with their job, so nothing could measure its "
+    f"LoRA. Send a validation_file, or extend it by at least {_FEWEST_TO_HOLD_OUT} rows."
 )
 
 
@@ -41,6 +46,7 @@ def run_step(store: JobStore, identity: str, step: Step) -> None:
             if step == "check":
                 ending = _check(store, job, head)
             else:
+                job = _with_test_rows(store, job, head, progress)
                 ending = _learn(store, job, registry, progress)
     except CfrError as error:
         traceback.print_exc()
@@ -71,15 +77,45 @@ def _requested(store: JobStore, job: Job) -> RequestedSettings:
 
 def _check(store: JobStore, job: Job, head: Release) -> Ending:
     """Find the bad rows, as `learn` will read them. No model is loaded."""
+    _read(store, job, head)
+    return Ending()
+
+
+def _read(store: JobStore, job: Job, head: Release) -> tuple[Settings, Rows, Rows]:
+    """Return the domain's settings, and the job's training and test rows."""
     request, name = job.request, job.request.domain
     requested = _requested(store, job)
     settings = requested.for_domain(requested.resolve(head.manifest.defaults)[0], name)
     known = head.manifest.domain(name)
     settings = with_known_reading(settings, known, requested, name, lists=request.extend)
     checker = Checker(settings.reading)
-    checker.domain(_files(store, job), is_whole=not request.extend)
+    rows = checker.domain(_files(store, job), is_whole=not request.extend)
     checker.insist(skip_bad_rows=request.skip_bad_rows)
-    return Ending()
+    return settings, *rows
+
+
+def _with_test_rows(store: JobStore, job: Job, head: Release, progress: JobProgress) -> Job:
+    """Hold out some of an upload's few rows, if nothing else could measure the LoRA they change.
+
+    More rows than `train.corrections` have validation rows, which do that.
+    """
+    request, known = job.request, head.manifest.domain(job.request.domain)
+    is_lora = request.files and request.extend and known and not known.by_head
+    if not (known and is_lora and any(test.was_deleted for test in known.tests)):
+        return job
+    settings, train, test = _read(store, job, head)
+    most = min(settings.train.corrections, known.rows)
+    if len(test) or "data.holdout" in request.settings:
+        return job
+    if not _FEWEST_TO_HOLD_OUT <= len(train) <= max(most, _FEWEST_WITH_VALIDATION):
+        return job
+    warning = (
+        f"{known.name}: its test rows were deleted with their job, so {_SHARE_HELD_OUT:.0%} of "
+        "these rows are tested on, and not learned. To learn them all, send a validation_file."
+    )
+    progress.warn([warning])
+    holding = {"settings": request.settings | {"data.holdout": _SHARE_HELD_OUT}}
+    return job.model_copy(update={"request": request.model_copy(update=holding)})
 
 
 def _learn(store: JobStore, job: Job, registry: Registry, progress: JobProgress) -> Ending:
@@ -89,6 +125,8 @@ def _learn(store: JobStore, job: Job, registry: Registry, progress: JobProgress)
     is_own = is_made_by(release, job, store)
     if is_own and verdict.failed:
         _discard(registry, release)
+    if job.request.lesson:
+        end_old_lessons(registry, progress)
     domain = release.manifest.domain(name)
     assert domain is not None
     outcome = Outcome(
@@ -121,14 +159,22 @@ def _learn_once(
     request = job.request
     requested = _requested(store, job)
     flags = LearnFlags(
-        request.replace, request.extend, request.skip_bad_rows, new_answers=request.new_answers
+        request.replace,
+        request.extend,
+        request.skip_bad_rows,
+        new_answers=request.new_answers,
     )
     flags.check(1)
     with Executors().for_call() as executor:
         call = CallSettings.of(registry.head(), requested, executor.has_gpu)
         call = replace(call, lasting={})  # No caller changes the agent's defaults.
-        located = {request.domain: _files(store, job)}
-        return learn(registry, located, call, flags, executor, progress)
+        files = _files(store, job)
+        if request.lesson is None:
+            return learn(registry, {request.domain: files}, call, flags, executor, progress)
+        dropped = request.lesson.dropped
+        gone = find_files(Location.of(store.upload(job.id)) / dropped) if dropped else None
+        taken = TakenRows(request.domain, files, gone, request.lesson)
+        return learn_lesson(registry, taken, call, flags, executor, progress)
 
 
 def _discard(registry: Registry, release: Release) -> None:
@@ -146,11 +192,8 @@ def _tell_of(outcome: Outcome, job: Job, progress: JobProgress) -> None:
         progress.note(f"{name}: {outcome.accuracy:.1f}% of its test rows are right.")
     if counts := outcome.corrections:
         progress.note(f"{name}: {counts.fixed} of {counts.given} corrections now hold.")
-    if outcome.via == "lora" and job.request.test_data:
-        progress.note(
-            f"A later change to {name} is scored on these test rows. Send the same "
-            "validation_file with it, unless the server has serve.keep_files."
-        )
+    if job.request.lesson:
+        return
     unused = [key for key in job.request.settings if key.startswith("train.")]
     if outcome.via == "head" and unused:
         progress.note(
@@ -161,6 +204,5 @@ def _tell_of(outcome: Outcome, job: Job, progress: JobProgress) -> None:
 
 
 def _lacks_uploaded_tests(domain: Domain) -> bool:
-    places = (Location.of(source.uri) for test in domain.tests for source in test.sources)
-    is_gone = any(each.upload and not (each.is_file() or each.is_folder()) for each in places)
+    is_gone = any(test.was_deleted for test in domain.tests)
     return is_gone and bool(domain.score and domain.score.unanswered)

@@ -25,6 +25,8 @@ class LearnFlags:
     adapter: Files | None = None
     new_answers: bool = False
     """Whether `extend` may add a label that looks like a slip for a known one."""
+    logged: tuple[float, float] | None = None
+    """If a server took the rows from its log: the times of the first line and of the last."""
 
     def check(self, domains: int) -> None:
         if self.extend and (self.replace or self.adapter):

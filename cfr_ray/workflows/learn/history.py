@@ -18,7 +18,9 @@ from cfr_ray.stages.store import History
 from cfr_ray.workflows.learn.plan import EncodedDomain
 
 
-def history_of(artifacts: Artifacts, encoded: EncodedDomain, seconds: float) -> History:
+def history_of(
+    artifacts: Artifacts, encoded: EncodedDomain, seconds: float, logged: tuple[float, float] | None
+) -> History:
     """The history of these rows alone. This stores their test record."""
     domain = encoded.domain
     data = _with_absolute_images(domain.settings.data)
@@ -29,6 +31,8 @@ def history_of(artifacts: Artifacts, encoded: EncodedDomain, seconds: float) -> 
         seconds=seconds,
         corrections=_store_corrections(artifacts, encoded) if domain.corrects else None,
         enrolled=encoded.plan.enrols,
+        model_labelled=domain.train.model_labelled,
+        logged=logged,
     )
     return History(
         rows=len(domain.train),
@@ -56,6 +60,7 @@ def _store_test(artifacts: Artifacts, encoded: EncodedDomain) -> StoredTest:
         checksum=domain.test.checksum,
         features=artifacts.write(record.dump_features()),
         answers=artifacts.write(record.dump_answers()),
+        model_labelled=domain.test.model_labelled,
     )
 
 

@@ -1,9 +1,10 @@
 """Storing a domain that was just learned, and making the release that has it."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from cfr_ray.errors import ChangedMeanwhileError, InputError
-from cfr_ray.registry.manifest import Domain, Manifest, Release
+from cfr_ray.registry.manifest import Domain, Manifest, Paired, Release
 from cfr_ray.registry.review import Verdict
 from cfr_ray.registry.run_data import RunData
 from cfr_ray.results import EarlierCorrections
@@ -17,6 +18,7 @@ from cfr_ray.workflows.learn.history import history_of, in_place_of
 from cfr_ray.workflows.learn.job import Job
 from cfr_ray.workflows.learn.kept_corrections import with_earlier_corrections
 from cfr_ray.workflows.learn.neighbours import about_taken_rows
+from cfr_ray.workflows.learn.pairing import on_shared_tests, on_unseen_rows, without_deleted_tests
 from cfr_ray.workflows.learn.plan import EncodedDomain
 
 _ATTEMPTS = 3
@@ -31,18 +33,25 @@ class LearnedDomain:
 
 
 def release_domain(
-    job: Job, encoded: EncodedDomain, expert: NewExpert, trained: TrainingResult | None
+    job: Job,
+    encoded: EncodedDomain,
+    expert: NewExpert,
+    trained: TrainingResult | None,
+    extended: Domain | None = None,
+    paired: Paired | None = None,
 ) -> LearnedDomain:
     """Build on the newest release, so that what others changed meanwhile is kept.
 
-    The caller holds the agent's lock.
+    The caller holds the agent's lock. `extended` is the domain that the expert grew from, if rows
+    were first taken out of the stored one. `paired` is a measurement for the review.
     """
+    release = partial(release_on, job, encoded, expert, trained, extended=extended, paired=paired)
     for _ in range(_ATTEMPTS - 1):
         try:
-            return release_on(job, encoded, expert, trained, job.registry.head())
+            return release(job.registry.head())
         except ChangedMeanwhileError:
             continue
-    return release_on(job, encoded, expert, trained, job.registry.head())
+    return release(job.registry.head())
 
 
 def release_on(
@@ -51,14 +60,18 @@ def release_on(
     expert: NewExpert,
     trained: TrainingResult | None,
     base: Release | None,
+    extended: Domain | None = None,
+    paired: Paired | None = None,
 ) -> LearnedDomain:
     """Build on `base`. Raises ChangedMeanwhileError if that is no longer the newest release."""
     job.registry.create()
     rows, artifacts = encoded.domain, job.registry.artifacts
     old = unchanged_domain(job, rows.name, base)
-    history = history_of(artifacts, encoded, trained.seconds if trained else 0.0)
-    if old:
-        history = History.of(old) + history if job.flags.extend else in_place_of(old, history)
+    history = history_of(artifacts, encoded, trained.seconds if trained else 0.0, job.flags.logged)
+    if old and job.flags.extend:
+        history = History.of(extended or old) + history
+    elif old:
+        history = in_place_of(old, history)
     classifies = rows.settings.spec.classifies
     new = store_domain(artifacts, rows.name, expert, history, classifies=classifies)
     change, earlier = _change(job, encoded, trained, base, new), None
@@ -66,14 +79,24 @@ def release_on(
         new, earlier = with_earlier_corrections(
             job, rows, old, new, lambda each: solved(job.context, job.registry, change.having(each))
         )
+    drops_tests = False
+    changes_lora = old and job.flags.extend and not new.by_head and new.weights != old.weights
+    if changes_lora and any(test.was_deleted for test in new.tests):
+        paired = paired or on_unseen_rows(job, encoded, expert)
+        drops_tests = paired is not None
+    if paired:
+        new = new.model_copy(update={"paired": (paired,)})
+        new = without_deleted_tests(new) if drops_tests else new
     warnings: list[str] = []
 
-    def with_counts(context: Context, draft: Release) -> Manifest:
-        assert base is not None
+    def finish(context: Context, draft: Release) -> Manifest:
+        manifest = on_shared_tests(job, draft, rows.name) if drops_tests else draft.manifest
+        if not (base and rows.corrects):
+            return manifest
         counts, warnings[:] = tally(context, base, draft, rows.name, encoded.as_test_set())
-        return draft.manifest.model_copy(update={"corrections": counts})
+        return manifest.model_copy(update={"corrections": counts})
 
-    change = replace(change.having(new), finish=with_counts if rows.corrects else None)
+    change = replace(change.having(new), finish=finish)
     release, verdict = commit(job.context, job.registry, change)
     job.warn(warnings + ([] if rows.corrects else about_taken_rows(release.manifest, rows.name)))
     return LearnedDomain(rows.name, release, verdict, earlier)

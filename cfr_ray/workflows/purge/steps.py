@@ -6,6 +6,7 @@ from cfr_ray.errors import NotFoundError
 from cfr_ray.registry.champions import finish_interrupted
 from cfr_ray.registry.comparisons import runs_comparing
 from cfr_ray.registry.deleting import end_release, ended_holders, names_in, sweep
+from cfr_ray.registry.forgetting import note_forgetting
 from cfr_ray.registry.history import live_releases
 from cfr_ray.registry.manifest import Release
 from cfr_ray.registry.store import CHALLENGER, CHAMPION, PURGED, Registry
@@ -41,6 +42,9 @@ def delete_domain(registry: Registry, name: str, executor: Executor, progress: P
         if not (holders or any(ended.values()) or was_attempted(registry, name, live)):
             raise _unknown(registry, name, elsewhere)
         _move_aliases(registry, name, executor, progress)
+        if registry.exists():
+            own = filter(None, (release.manifest.domain(name) for release in holders))
+            note_forgetting(registry, {name, *(part for each in own for part in each.parts)})
         numbers = [release.number for release in holders]
         left = elsewhere + derived_experts(registry, name, [*numbers, *ended])
         left += clear_caches(registry, name, live)
