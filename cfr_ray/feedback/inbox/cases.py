@@ -226,8 +226,9 @@ def _renamed(line: _Named, experts: ExpertSet) -> _Named:
     names = {field: getattr(line, field, None) or "" for field in ("expert", "model")}
     merged = experts.merged_into
     changed: dict[str, object] = {f: merged[name] for f, name in names.items() if name in merged}
-    if isinstance(line, LoggedRequest) and line.takeover and line.takeover.task in merged:
-        changed["takeover"] = line.takeover.model_copy(update={"task": merged[line.takeover.task]})
+    takeover = line.takeover if isinstance(line, LoggedRequest) else None
+    if takeover and (into := merged.get(takeover.task or "")):
+        changed["takeover"] = takeover.model_copy(update={"task": into})
     return line.model_copy(update=changed) if changed else line
 
 

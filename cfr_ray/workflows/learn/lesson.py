@@ -17,7 +17,7 @@ from cfr_ray.heads.running_calibration import kept_evidence, recalibrated
 from cfr_ray.registry.forgetting import forgotten_at
 from cfr_ray.registry.manifest import Domain, Release
 from cfr_ray.registry.review import Verdict, standing_verdict
-from cfr_ray.registry.store import CHAMPION, Registry
+from cfr_ray.registry.store import CHALLENGER, CHAMPION, Registry
 from cfr_ray.runtime.cache import Cache
 from cfr_ray.runtime.executor import Context, Executor
 from cfr_ray.runtime.locks import changing, exclusive
@@ -119,7 +119,8 @@ def _refuse_if_overtaken(job: Job, taken: TakenRows) -> None:
     """Refuse to undo a person's `forget`, or to serve a release that waits for a person."""
     if forgotten_at(job.registry, taken.name) >= taken.lesson.logged[0]:
         raise InputError(f"{taken.name} was forgotten meanwhile, so these rows are not learned.")
-    if len({*job.registry.aliases().values()}) > 1:
+    aliases = job.registry.aliases()
+    if aliases.get(CHAMPION) != aliases.get(CHALLENGER):
         raise InputError(
             "A release waits to be promoted or rolled back, so nothing is added to it."
         )
