@@ -275,7 +275,9 @@ class Release:
     def with_settings(self, requested: RequestedSettings) -> "Release":
         """The release under one call's settings, without the `data.*` ones of its `learn`."""
         own = self.manifest.settings.model_copy(update={"data": self.manifest.defaults.data})
-        settings = requested.resolve(own)[0]
+        # A call adds to the stored bars on the teacher, and lifts none.
+        teacher = requested.teacher(self.manifest.defaults.teacher)
+        settings = requested.resolve(own)[0].model_copy(update={"teacher": teacher})
         return replace(self, manifest=self.manifest.model_copy(update={"settings": settings}))
 
     def expert_set(self) -> ExpertSet:
