@@ -180,7 +180,8 @@ def cases_of(log: Log, manifest: Manifest, experts: ExpertSet) -> list[Case]:
         Case(request, _logged_route(request), is_recent, merged.get((request.id, request.index)))
         for is_recent, requests in ((True, log.requests), (False, log.older))
         for request in (_renamed(each, experts) for each in requests)
-        if is_recent or (request.id, request.index) in merged
+        # A request that only the teacher could read is logged without its turns.
+        if request.turns and (is_recent or (request.id, request.index) in merged)
     ]
     needed = kind_of(experts.router.settings).required_view()
     routable = [c for c in cases if c.request.features and needed in (None, *c.request.features)]

@@ -9,7 +9,18 @@ from cfr_ray.feedback.inbox.files import UNGROUPED_STEM, corrections_stem, label
 from cfr_ray.feedback.inbox.sorting import SortedCases
 
 Json = dict[str, Any]
-_SHOWN = {"id", "index", "turns", "images", "expert", "answer", "calls", "confidence", "release"}
+_SHOWN = {
+    "via",
+    "id",
+    "index",
+    "turns",
+    "images",
+    "expert",
+    "answer",
+    "calls",
+    "confidence",
+    "release",
+}
 
 
 def listing(found: SortedCases, most: int, commands: Commands | None) -> Json:

@@ -95,7 +95,7 @@ class LogIndex:
         """Return the feedback that stands by task, in no order."""
         found: dict[str, list[Said]] = {}
         for key, request in self._discussed.items():
-            if request and request.takeover and request.takeover.task:
+            if request and request.turns and request.takeover and request.takeover.task:
                 found.setdefault(request.takeover.task, []).append(
                     Said(self._feedback[key], request)
                 )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from cfr_ray.config.settings import TrainSettings
 from cfr_ray.data.location import Location
 from cfr_ray.extraction.leaves import object_in
 from cfr_ray.feedback.inbox.cases import Case
@@ -62,6 +63,10 @@ def _settings(task: Task, plan: Plan, answered: Sequence[Case]) -> dict[str, Any
     own: dict[str, Any] = {"expert.kind": plan.kind, "data.holdout": 0}
     if task.domain is None:
         own["router.by_name"] = True
+    if not task.settings.domains.get(
+        f"{task.name}.train.validation", task.settings.train.validation
+    ):
+        own["train.validation"] = TrainSettings().validation  # The review needs these rows.
     scorer = scorer_of(task.domain).name if task.domain else "exact"
     if scorer in ("exact", "judge") and plan.kind == "lora":
         # Prose is scored by its words, so that a job spends none of the teacher's budget.
