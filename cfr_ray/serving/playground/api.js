@@ -39,6 +39,11 @@ export async function inbox(key) {
   return json(await call("v1/inbox", key));
 }
 
+/** Return what each task has taken over from the teacher. */
+export async function tasks(key) {
+  return json(await call("v1/tasks", key));
+}
+
 /** A logged image, as a data: URI. */
 export async function loggedImage(name, key) {
   return (await json(await call(`v1/inbox/images/${name}`, key))).uri;
@@ -96,9 +101,9 @@ export async function moveRelease(action, {release, champion, challenger}, key) 
   await call(`v1/learning/${action}`, key, {release, champion, challenger});
 }
 
-/** Yield each chunk of a streamed chat completion. */
-export async function* chat(model, messages, force, key, signal) {
-  const body = {model, messages, stream: true, ...(force && {force})};
+/** Yield each chunk of a streamed chat completion. `fields` are any of `force` and `teacher`. */
+export async function* chat(model, messages, fields, key, signal) {
+  const body = {model, messages, stream: true, ...fields};
   const response = await call("v1/chat/completions", key, body, signal);
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let pending = "";

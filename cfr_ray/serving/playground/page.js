@@ -5,6 +5,7 @@ import {offerFeedback} from "./feedback.js";
 import {readImage} from "./images.js";
 import {Learning} from "./learn.js";
 import {keep, keepKey, recall} from "./tab.js";
+import {Tasks} from "./tasks.js";
 import {Turn, create, thumbnail, userMessage} from "./turn.js";
 
 const TYPING_PAUSE_MS = 300;
@@ -16,8 +17,9 @@ const HOW_TO_BEGIN = {
 const $ = id => document.getElementById(id);
 const key = () => $("key").value.trim();
 
-const server = {classifies: false, release: null, models: null, logs: false};
+const server = {classifies: false, release: null, models: null, logs: false, hasTeacher: false};
 const learning = new Learning($("learning"), key, lookUpServer);
+const tasks = new Tasks($("tasks"), key, lookUpServer);
 let wantedModel = null; // The choice from before a reload, until the models are known.
 let images = []; // For the next question.
 let earlier = []; // The answered turns, which are sent with the next question.
@@ -45,9 +47,13 @@ function showError(error) {
 async function lookUpServer() {
   const lookup = ++lookups;
   try {
-    const {method, release, canary, log} = await api.health();
+    const {method, release, canary, log, teacher} = await api.health();
     server.logs = Boolean(log);
     $("logged").hidden = !log;
+    server.hasTeacher = Boolean(teacher);
+    $("handed").hidden = !teacher;
+    if (teacher) tasks.refresh();
+    else tasks.hide();
     showMode(method === "lear");
     showRelease(canary && canary === server.release ? canary : release);
     const [models] = await Promise.all([api.models(key()), learning.refresh()]);
@@ -80,7 +86,7 @@ function showModels(listed) {
   const names = new Map([["auto", "Chosen by the router"], ["base", "None: the plain backbone"]]);
   const domains = listed.filter(model => !names.has(model.id)).map(described);
   $("domains").textContent = domains.length ? `Known domains: ${domains.join(", ")}` : "No domain has been learned.";
-  $("begin").hidden = domains.length > 0;
+  $("begin").hidden = domains.length > 0 || server.hasTeacher;
   $("begin-how").textContent = HOW_TO_BEGIN[learning.state];
   // A key that may only ask has no use for a word about learning.
   $("learning").hidden = learning.state === "forbidden";
@@ -253,7 +259,11 @@ async function compare(turn, messages, signal) {
 }
 
 async function stream(turn, answer, model, messages, signal) {
-  for await (const chunk of api.chat(model, messages, $("force").checked, key(), signal)) {
+  const fields = {
+    ...$("force").checked && {force: true},
+    ...server.hasTeacher && model === "base" && {teacher: false},
+  };
+  for await (const chunk of api.chat(model, messages, fields, key(), signal)) {
     const {delta, finish_reason: ending} = chunk.choices?.[0] ?? {};
     answer.add(chunk, delta?.content ?? "");
     if (chunk.cfr && answer === turn.routed) showRoute(turn, chunk.cfr, Boolean(ending));

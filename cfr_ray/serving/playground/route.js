@@ -6,12 +6,14 @@ const SURE_FIELD = 0.8;
 const ANYWAY = "To see its answer anyway, tick “Answer even what is unfamiliar”.";
 
 export function heading(cfr, model) {
+  if (cfr.via === "teacher") return "The teacher";
   if (cfr.expert) return `Expert: ${cfr.expert}`;
   if (model === "base") return "Plain backbone";
   return cfr.via === "fallback" ? "No expert: refused" : "No expert: the plain backbone";
 }
 
 export function describe(cfr, model, finished) {
+  if (cfr.via === "teacher") return `This was handed to the teacher${cfr.task ? `, as a request of the task ${cfr.task}` : ""}.`;
   if (!cfr.expert && model !== "base" && cfr.warnings?.some(text => text.includes("needs an image"))) {
     return "This question needs an image. Add one, and ask again.";
   }
@@ -28,14 +30,15 @@ export function describe(cfr, model, finished) {
 }
 
 /** What an earlier turn keeps of `describe`. */
-export function briefConfidence({expert, confidence: chance}) {
-  if (!expert) return "";
+export function briefConfidence({expert, via, confidence: chance}) {
+  if (!expert || via === "teacher") return "";
   return typeof chance === "number" ? `${percent(chance)} confidence` : "No estimate of confidence";
 }
 
-/** The scores rank the domains against each other, so one is high even when none fits. */
+/** The scores rank the domains against each other, so one is high even when none fits.
+ * They say nothing of the teacher's answer. */
 export function scoresMislead(cfr) {
-  return cfr.familiarity < 0;
+  return cfr.familiarity < 0 || cfr.via === "teacher";
 }
 
 /** The Gaussian router's scores sum to 1. The ridge router's have no scale. */
