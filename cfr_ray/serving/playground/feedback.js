@@ -6,12 +6,13 @@ import {create} from "./turn.js";
 
 const NO_DOMAIN = "base";
 
-/** `section` holds the answer, which `expert` gave. `key` gives the API key. */
-export function offerFeedback(section, expert, domains, key) {
+/** `section` holds the answer, whose `cfr` object is given. `key` gives the API key. */
+export function offerFeedback(section, cfr, domains, key) {
   const part = selector => section.querySelector(`.feedback ${selector}`);
   const [form, answer, domain, status] = ["form", "textarea", "select", "[role=status]"].map(part);
   const undo = part(".undo") ?? create("button", {className: "undo", type: "button"}, "Undo");
-  const served = expert ?? NO_DOMAIN;
+  const isTeachers = cfr.via === "teacher";
+  const served = (isTeachers ? cfr.task : cfr.expert) ?? NO_DOMAIN;
   const id = section.dataset.replyId;
   // `saves` has each state of the feedback, the latest last. `draft` is what the form holds.
   const state = recall(`feedback ${id}`) ?? {saves: [], draft: ""};
@@ -23,7 +24,7 @@ export function offerFeedback(section, expert, domains, key) {
     part(".right").ariaPressed = String(said?.good === true);
     part(".wrong").ariaPressed = String(said?.good === false);
     undo.hidden = !said;
-    form.hidden = said?.good !== false || Boolean(said.expert);
+    form.hidden = said?.good !== false || isCorrection(said);
     Object.assign(status, {textContent: thanksFor(said), className: "quiet"});
   }
 
@@ -60,7 +61,9 @@ export function offerFeedback(section, expert, domains, key) {
     event.preventDefault();
     const text = answer.value.trim();
     if (!text && domain.value === served) return answer.focus();
-    const said = {good: false, expert: domain.value, ...text && {answer: text}};
+    // A teacher's task may not be a domain yet, and then the server would refuse its name.
+    const expert = isTeachers && domain.value === served ? {} : {expert: domain.value};
+    const said = {good: false, ...expert, ...text && {answer: text}};
     send(saves => [...saves, said]);
   };
   answer.oninput = () => {
@@ -77,10 +80,14 @@ export function offerFeedback(section, expert, domains, key) {
   section.querySelector(".feedback").hidden = false;
 }
 
+function isCorrection(said) {
+  return Boolean(said.expert || said.answer);
+}
+
 function thanksFor(said) {
   if (!said) return "";
   if (said.good) return "Noted.";
-  return said.expert ? "Your correction is in the inbox." : "Noted. What would be right?";
+  return isCorrection(said) ? "Your correction is in the inbox." : "Noted. What would be right?";
 }
 
 /** A canary's expert may not be among the champion's domains. */

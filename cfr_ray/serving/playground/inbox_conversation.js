@@ -23,10 +23,13 @@ export function showConversation(item, key) {
   $("conversation").replaceChildren(...elements.slice(judged));
   $("conversation").scrollTop = 0;
 
-  const sure = item.confidence === null ? "" : `, ${Math.round(100 * item.confidence)}% sure,`;
-  $("served").textContent = item.expert
-    ? `${item.expert}${sure} replied: ${spoken(item.answer, item.calls)}`
-    : `No expert answered. The reply was: ${spoken(item.answer, item.calls)}`;
+  $("served").textContent = `${whoReplied(item)}: ${spoken(item.answer, item.calls)}`;
+}
+
+function whoReplied({via, expert, confidence}) {
+  if (via === "teacher") return "The teacher replied";
+  if (!expert) return "No expert answered. The reply was";
+  return `${expert}${confidence === null ? "" : `, ${Math.round(100 * confidence)}% sure,`} replied`;
 }
 
 function spoken(text, calls) {

@@ -194,7 +194,7 @@ function showRoute(turn, cfr, finished) {
 
 function askForFeedback(turn) {
   const domains = (server.models ?? []).filter(model => model !== "auto" && model !== "base");
-  if (server.logs) offerFeedback(turn.routed.element, turn.expert, domains, key);
+  if (server.logs) offerFeedback(turn.routed.element, turn.cfr ?? {}, domains, key);
 }
 
 async function classify(signal) {

@@ -6,14 +6,14 @@ const SURE_FIELD = 0.8;
 const ANYWAY = "To see its answer anyway, tick “Answer even what is unfamiliar”.";
 
 export function heading(cfr, model) {
-  if (cfr.via === "teacher") return "The teacher";
+  if (cfr.via === "teacher") return cfr.teacher_model ? `Teacher: ${cfr.teacher_model}` : "Teacher";
   if (cfr.expert) return `Expert: ${cfr.expert}`;
   if (model === "base") return "Plain backbone";
   return cfr.via === "fallback" ? "No expert: refused" : "No expert: the plain backbone";
 }
 
 export function describe(cfr, model, finished) {
-  if (cfr.via === "teacher") return `This was handed to the teacher${cfr.task ? `, as a request of the task ${cfr.task}` : ""}.`;
+  if (cfr.via === "teacher") return handedOver(cfr);
   if (!cfr.expert && model !== "base" && cfr.warnings?.some(text => text.includes("needs an image"))) {
     return "This question needs an image. Add one, and ask again.";
   }
@@ -23,7 +23,8 @@ export function describe(cfr, model, finished) {
   if (cfr.via === "fallback" && cfr.familiarity >= 0 && ranked(cfr.scores).length) {
     return `This was taught to be out of scope. ${ANYWAY}`;
   }
-  const choice = model === "auto" ? routersChoice(cfr) : usersChoice(cfr, model);
+  const choice = cfr.task && model === "auto" ? `This is a request of the task ${cfr.task}.`
+    : model === "auto" ? routersChoice(cfr) : usersChoice(cfr, model);
   if (!cfr.expert) return choice;
   const source = {head: "Its classifier", lora: "Its LoRA"}[cfr.via] ?? "It";
   return finished ? `${choice} ${source} answered${confidence(cfr)}${alternatives(cfr.alternatives?.slice(1))}${toCheck(cfr.fields)}` : choice;
@@ -54,6 +55,11 @@ export function ranked(scores) {
 export function percent(share) {
   if (share > 0.99) return ">99%";
   return share < 0.01 ? "<1%" : `${Math.round(100 * share)}%`;
+}
+
+function handedOver({task, decision}) {
+  const why = decision === "audit" ? " The expert was sure, and this was an audit of it." : "";
+  return `This was handed to the teacher${task ? `, as a request of the task ${task}` : ""}.${why}`;
 }
 
 function routersChoice(cfr) {

@@ -34,13 +34,13 @@ export class Turn {
   }
 
   showRoute(cfr, finished) {
-    Object.assign(this, {cfr, finished, expert: cfr.expert});
+    Object.assign(this, {cfr, finished});
     this.#part(".confidence").textContent = finished ? route.briefConfidence(cfr) : "";
     this.#part(".routed h2").textContent = route.heading(cfr, this.model);
     this.#part(".route").hidden = false;
     this.#part(".route p").textContent = route.describe(cfr, this.model, finished);
     const scores = route.scoresMislead(cfr) ? [] : route.ranked(cfr.scores);
-    const [caption, format] = route.areShares(cfr.scores ?? {})
+    const [caption, format] = route.areShares(cfr.scores)
       ? ["How likely each domain is", route.percent]
       : ["The router's scores: higher is nearer", score => score.toFixed(2)];
     this.#part(".route h2").textContent = scores.length ? caption : "";
