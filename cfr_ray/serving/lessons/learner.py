@@ -51,6 +51,7 @@ class Learner:
         self._planned_for: object = None
         """The state in which nothing was due."""
         self._is_stopped = self._is_failing = False
+        self._waiting: int | None = None
         self._reported: set[str] = set()
 
     @property
@@ -94,8 +95,7 @@ class Learner:
             if self._index.refresh():
                 self._planned_for = None
             aliases = self._jobs.registry.aliases()
-            # A new release would take one that waits for a person into service with it.
-            if aliases == self._planned_for or aliases.get(CHAMPION) != aliases.get(CHALLENGER):
+            if aliases == self._planned_for or self._is_held_up(aliases):
                 return None
             release = self._jobs.registry.release(CHALLENGER)
             tasks = [*self._tasks(release)]
@@ -107,6 +107,19 @@ class Learner:
                     return submit(self._jobs, self._index, release, task, plan)
             self._planned_for = aliases
             return None
+
+    def _is_held_up(self, aliases: dict[str, int]) -> bool:
+        """Whether a release waits for a person. A new one would take it into service."""
+        waiting = (
+            aliases.get(CHALLENGER) if aliases.get(CHALLENGER) != aliases.get(CHAMPION) else None
+        )
+        if waiting and waiting != self._waiting:
+            logger.warning(
+                "Nothing is learned from the teacher until release %d is promoted or rolled back.",
+                waiting,
+            )
+        self._waiting = waiting
+        return waiting is not None
 
     def _tasks(self, release: Release) -> Iterator[Task]:
         """A domain has the lines of the tasks that were merged into it too."""

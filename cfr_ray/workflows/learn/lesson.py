@@ -35,6 +35,7 @@ from cfr_ray.workflows.learn.corrections import correct
 from cfr_ray.workflows.learn.encoding import encode_domains
 from cfr_ray.workflows.learn.flags import LearnFlags
 from cfr_ray.workflows.learn.job import Job
+from cfr_ray.workflows.learn.language import with_readable_language
 from cfr_ray.workflows.learn.new_rows import learn_rows
 from cfr_ray.workflows.learn.objects import ObjectAnswers
 from cfr_ray.workflows.learn.pairing import on_unseen_rows
@@ -94,6 +95,8 @@ def _learn(job: Job, taken: TakenRows) -> tuple[Release, Verdict]:
             domain = replace(domain, train=_unknown_rows(domain, base, extended))
     if not len(domain.train):
         return unchanged
+    if stored is None:
+        with_readable_language(job, [domain])  # The agent has its embedder, so this only warns.
     (encoded,) = encode_domains(job, [plan_expert(domain, base, job.flags)])
     kept = kept_evidence(start.head_files(stored)) if stored and extended else {}
     if not domain.corrects:

@@ -21,6 +21,11 @@ from tests.serving.jobs.taught import TaughtLog, learn_from, queue_of
 from tests.serving.jobs.uploads import BANK, chat, jsonl, labelled
 
 
+@pytest.fixture(autouse=True)
+def small_heads(monkeypatch):
+    monkeypatch.setattr("cfr_ray.workflows.learn.plan.WAVES", 32)
+
+
 def registry_of(agent):
     return Registry(Home(agent.home), agent.name)
 
@@ -111,7 +116,8 @@ def test_a_persons_rows_stay_and_an_erased_persons_rows_are_found(empty, tmp_pat
 
 @pytest.fixture
 def trains(tmp_path, llava):
-    training = {f"domains.{n}.{k}": v for n in ("say", "bank") for k, v in tiny.TRAINING.items()}
+    values = tiny.TRAINING | {"train.epochs": 3, "train.min_steps": 0, "train.deepspeed": False}
+    training = {f"domains.say.{key}": value for key, value in values.items()}
     config = tiny.write_config(tmp_path, llava, tiny.SMALL | training | {"expert.kind": "lora"})
     (agent := Agent(home=tmp_path / "home")).serve(learn=True, config=config)
     return agent
