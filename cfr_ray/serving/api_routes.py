@@ -95,6 +95,7 @@ def api_routes(
         states = await ready_states() if body.expert else []
         await kept.require_seen(caller, body.logged_id, body.index or 0)
         experts = {name for state in states for name in state.names(caller.reaches)}
+        experts.update(filter(caller.reaches, takeover.tasks) if takeover else ())
         said = body.feedback(kept.agent, reply, experts).model_copy(update={"key": caller.name})
         await kept.keep_feedback(said, _key_of(caller, request))
         dispatcher.metrics.judged(reply.release, said)

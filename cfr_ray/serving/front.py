@@ -1,4 +1,4 @@
-"""All that runs in the ingress: the HTTP application, the log, the jobs and the takeover."""
+"""All that runs in the ingress: the HTTP application, the log, the jobs and the teacher."""
 
 import asyncio
 from typing import TYPE_CHECKING
@@ -9,6 +9,7 @@ from cfr_ray.serving.dispatcher import Dispatcher
 from cfr_ray.serving.jobs.mounting import add_job_routes, start_queue
 from cfr_ray.serving.jobs.queue import JobQueue
 from cfr_ray.serving.jobs.runners import Runner
+from cfr_ray.serving.lessons.learner import Learner
 from cfr_ray.serving.request_log import RequestLog
 from cfr_ray.serving.routes import http_app
 from cfr_ray.teacher.endpoint import Endpoint
@@ -38,6 +39,9 @@ class Front:
             from cfr_ray.serving.takeover import service  # It imports openai.
 
             self.takeover = service.Takeover(teacher, agent, settings, dispatcher, self.log)
+        self.learner: Learner | None = None
+        if self.takeover and self.jobs and self.log:
+            self.learner = Learner(self.jobs, self.log.writer.folder, self.takeover.tasks.outdated)
         open_jobs = self.jobs if settings.serve.learn else None
         self.app = http_app(
             dispatcher,
@@ -49,6 +53,7 @@ class Front:
             agent,
             open_jobs,
             self.takeover,
+            self.learner,
         )
         add_job_routes(self.app, open_jobs, settings)
 
@@ -56,10 +61,14 @@ class Front:
         """Call it on the loop that answers requests."""
         if self.jobs:
             await start_queue(self.jobs, self._dispatcher)
+        if self.learner:
+            self.learner.start()
 
     async def close(self) -> None:
         if self.takeover:
             await self.takeover.close()
+        if self.learner:
+            await asyncio.to_thread(self.learner.close)
         if self.jobs:
             await asyncio.to_thread(self.jobs.close)
         if self.log:

@@ -22,6 +22,7 @@ from cfr_ray.serving.figures.routes import figure_routes
 from cfr_ray.serving.inbox_routes import inbox_routes
 from cfr_ray.serving.jobs.queue import JobQueue
 from cfr_ray.serving.learning.routes import learning_routes
+from cfr_ray.serving.lessons.learner import Learner
 from cfr_ray.serving.metrics import Metrics
 from cfr_ray.serving.protocol import ApiError
 from cfr_ray.serving.request_log import RequestLog
@@ -41,6 +42,7 @@ def http_app(
     agent: str | None = None,
     jobs: JobQueue | None = None,
     takeover: "Takeover | None" = None,
+    learner: Learner | None = None,
 ) -> FastAPI:
     """Behind Serve's proxy, give no `prefix`: the proxy passes it with each request.
 
@@ -87,7 +89,7 @@ def http_app(
         states = await dispatcher.recent_states()
         problems = {problem for state in states for problem in state.problems}
         problems.update(log.writer.problems if log else (), gate.problems)
-        problems.update(takeover.problems if takeover else ())
+        problems.update(takeover.problems if takeover else (), learner.problems if learner else ())
         releases = [state.release for state in states if state.release]
         body = {
             "status": "unavailable" if not releases else "degraded" if problems else "ok",

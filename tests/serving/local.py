@@ -117,6 +117,7 @@ def serving(
                 log=front.log,
                 jobs=front.jobs,
                 takeover=front.takeover,
+                learner=front.learner,
             )
         finally:
             server.should_exit = True

@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import datetime
+from functools import partial
 from unittest.mock import Mock
 
 import openai
@@ -15,6 +16,7 @@ from benchmarks.stand_in_teacher import Refusal, StandInTeacher, asked_in
 from cfr_ray import Agent
 from cfr_ray.data.sources import check_name
 from cfr_ray.feedback.log.reading import read_log
+from cfr_ray.inference.expert_set import ExpertSet
 from cfr_ray.serving.takeover import tasks
 from cfr_ray.serving.takeover.domains import task_of_model
 from cfr_ray.teacher import budget
@@ -113,7 +115,8 @@ def test_the_teacher_gets_the_callers_body_without_our_fields_or_the_callers_key
     assert (line.question, len(line.images), line.model) == (POEM, 1, "gpt-4.1-mini")
     assert line.takeover.task == reply.cfr["task"] == task_of_model("gpt-4.1-mini")
     assert (line.takeover.teacher_model, line.takeover.completion_tokens) == ("big", 3)
-    feedback = server.http.post("/v1/feedback", json={"id": reply.id, "answer": "a better one"})
+    said = {"id": reply.id, "answer": "a better one", "expert": line.takeover.task}
+    feedback = server.http.post("/v1/feedback", json=said)
     assert feedback.status_code == 200 and whole_log(server).feedback[-1].id == reply.id
 
 
@@ -156,6 +159,7 @@ def test_what_we_cannot_take_is_answered_and_not_learned(server, more, monkeypat
     line = logged(server, reply["id"])
     assert (line.takeover.task, line.turns, line.answer) == (None, (), "the big answer")
     assert server.http.post("/v1/feedback", json={"id": reply["id"], "answer": "a"}).is_success
+    assert server.http.get("/v1/inbox").is_success
 
 
 def test_the_model_or_the_system_prompt_or_the_router_names_the_task(server):
@@ -210,6 +214,29 @@ def test_a_lora_with_no_limit_generates_after_the_caller_has_the_reply(server):
     own = wait_until(lambda: logged(server, reply.id).takeover.own)
     assert (own.answer, own.via) == ("red", "lora")
     assert logged(server, reply.id).takeover.agreed is False
+
+
+def test_prose_is_compared_by_the_judge(server, monkeypatch):
+    monkeypatch.setattr(ExpertSet, "gives_labels", lambda *_: False)
+    monkeypatch.setattr(ExpertSet, "confidence", lambda *_: 0.9)
+    monkeypatch.setattr(server.teacher, "judge", lambda texts: "yes")
+    reply = ask(server, "what colour", tiny.png(), model="colour")
+    assert wait_until(lambda: logged(server, reply.id).takeover.agreed)
+    _, judged = server.teacher.requests
+    assert json.loads(judged["messages"][1]["content"])["reference"] == "the big answer"
+
+
+def test_only_the_teacher_stores_a_response_and_goes_on_from_it(server, monkeypatch):
+    decides(monkeypatch, Action.ANSWER)
+    create = partial(server.openai.responses.create, model="bank", input=BALANCE)
+    with pytest.raises(openai.BadRequestError, match="Send the earlier turns"):
+        create(previous_response_id=create().id)
+    assert not server.teacher.requests
+    create(store=True)
+    with pytest.raises(openai.InternalServerError, match="HTTP 404"):  # The stand-in has only chat.
+        create(previous_response_id="resp_ours.resp_theirs")
+    assert server.teacher.requests[0]["store"]
+    assert server.teacher.requests[1]["previous_response_id"] == "resp_theirs"
 
 
 def test_classify_asks_the_teacher_for_one_of_the_experts_labels(server):

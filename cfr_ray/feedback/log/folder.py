@@ -6,8 +6,10 @@
     images/SHA256.png              each image once. Its modification time is that of its last use
     erased/TIME-WRITER.jsonl       a note for each erasure
     secrets/ID                     for the hash of `user`, where the server has no MLflow
+    tasks/AGENT/TASK.json          with a teacher: each task's promise
+    figures/AGENT.json             with a teacher: each task's counts
 
-Files with other names are neither read nor deleted.
+Pruning deletes only segments, images and notes.
 """
 
 import fcntl

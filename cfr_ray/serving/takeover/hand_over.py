@@ -50,7 +50,7 @@ async def _passed_on(
                     break
                 if text:
                     yield text
-        if not all(reply.finish_reason for reply in relay.replies.values()):
+        if not relay.is_whole:
             raise TeacherError("The teacher's stream ended before its answer did.")
     except TeacherError as error:
         link.failed(error)

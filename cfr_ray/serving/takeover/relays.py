@@ -31,6 +31,11 @@ class Relay:
         """Whether the last event that was read is the stream's end."""
         self._is_first = True
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the teacher has finished every answer."""
+        return bool(self.replies) and all(each.finish_reason for each in self.replies.values())
+
     def request(self) -> Json:
         """Return the body for the teacher. A stream asks for its usage, which the figures need."""
         body = self._envelope.others

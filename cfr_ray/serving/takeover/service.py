@@ -11,6 +11,7 @@ from cfr_ray.config.settings import Settings
 from cfr_ray.data.sample import ToolCall
 from cfr_ray.errors import TeacherError
 from cfr_ray.feedback.log import lines
+from cfr_ray.feedback.log.reply_id import read_id
 from cfr_ray.serving.answering import Answering, Asking, asked_by
 from cfr_ray.serving.api.body import parse
 from cfr_ray.serving.api.chat import ChatBody
@@ -57,6 +58,7 @@ class Takeover:
     ) -> None:
         folder = log.writer.folder if log else None
         self._settings, self._dispatcher = settings.teacher, dispatcher
+        self._agent = agent
         self._answering, self._domains = Answering(dispatcher, log), ServedDomains(dispatcher)
         self._link = TeacherLink(endpoint, settings.serve.max_requests)
         self.tasks = Tasks(settings, folder, agent)
@@ -72,6 +74,8 @@ class Takeover:
         """Return our own reply to a request's body, or the teacher's."""
         case = Case(kind, parse(Envelope, content), exchange, await self._domains.read())
         refusal = _read(case, content)
+        if refusal and read_id(str(case.envelope.others.get("previous_response_id")), self._agent):
+            raise refusal  # That response was our own, so the teacher does not have it either.
         self._placing.name(case)
         if await self._placing.must_stay(case) or not await self._placing.look(case):
             if refusal:
@@ -105,6 +109,8 @@ class Takeover:
 
     async def _decide(self, case: Case) -> None:
         if not (case.task and case.has_expert and case.is_single):
+            return
+        if isinstance(case.body, ResponseBody) and case.body.store:  # Only the teacher stores one.
             return
         if (task := self.tasks.open(case.task, case.domains)) is None:
             return
@@ -162,7 +168,7 @@ class Takeover:
         warnings = []
         if not case.updates:
             warnings.append(
-                f"This request is not learned, since we cannot take it: {case.obstacle}"
+                f"This request is not learned, since this server cannot take it: {case.obstacle}"
             )
         elif case.task and not self.tasks.has_room(case.task, case.domains):
             most = self._settings.max_tasks

@@ -68,6 +68,11 @@ class Tasks:
     def get(self, name: str | None) -> Task | None:
         return self._tasks.get(name or "")
 
+    def outdated(self, name: str) -> dict[str | None, float]:
+        """Return the teacher's changes of mind on a task. Any thread may call this one."""
+        task = self.get(name)
+        return task.promise.outdated() if task else {}
+
     def has_room(self, name: str, domains: Domains) -> bool:
         """Return whether this task is open, or could be."""
         is_known = name in self._tasks or name in domains.names
