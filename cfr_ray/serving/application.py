@@ -2,6 +2,7 @@
 
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from ray import serve
 
 from cfr_ray.config.requested import RequestedSettings
 from cfr_ray.config.settings import Settings
+from cfr_ray.config.values import with_values
 from cfr_ray.config.verbosity import is_verbose
 from cfr_ray.data.job_folder import refuse_temporary
 from cfr_ray.data.location import Location
@@ -124,7 +126,9 @@ def teacher_of(
     if url is None:
         return None
     settings = release.manifest.settings
-    teacher = endpoint_for(home, agent, url, settings.teacher)
+    newest = release if home.is_export else open_reader(home, agent).release("challenger")
+    bars = (*settings.teacher.barred, *newest.manifest.defaults.teacher.barred)
+    teacher = endpoint_for(home, agent, url, settings.teacher.model_copy(update={"barred": bars}))
     if not settings.serve.log:
         logger.warning("With no --log, the server hands requests over and learns nothing.")
     elif not needs_jobs(home, reference, settings, teacher):
@@ -150,15 +154,19 @@ def first_release(home: Home, agent: str, reference: str, overrides: dict[str, A
             "would not answer. Serve the champion of a home."
         )
     if options.log:
-        release = release.with_settings(
-            RequestedSettings.of(None, {"serve.log": _log(options.log)})
-        )
+        release = with_setting(release, "serve.log", _log(options.log))
     if release.manifest.settings.serve.upstream is not None:
         from cfr_ray.serving.upstream.connection import adapters_for, check_release
 
         check_release(release)
         adapters_for(home, agent, release.manifest.settings).check()
     return release
+
+
+def with_setting(release: Release, key: str, value: object) -> Release:
+    """Return the release with one more setting changed, and all of the call's others kept."""
+    settings = with_values(release.manifest.settings, {key: value})
+    return replace(release, manifest=release.manifest.model_copy(update={"settings": settings}))
 
 
 def _log(uri: str) -> str:

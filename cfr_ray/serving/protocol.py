@@ -113,6 +113,8 @@ class ReplicaState:
     """The domains in which every training row had an image."""
     by_name: tuple[str, ...] = ()
     """The domains that take a request only if it names them."""
+    barred: tuple[str, ...] = ()
+    """The domains that any release which it has loaded bars from a teacher."""
 
     def names(self, reaches: Callable[[str], bool]) -> set[str]:
         """Return all by which a caller may ask for an expert of either release."""

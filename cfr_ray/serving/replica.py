@@ -51,6 +51,7 @@ class Replica:
         routing = self._engine.engine.routing
         self._intake = Intake(self._method, routing, workers.threads(), self._settings.backbone)
         self._views = DomainViews(home, agent)
+        self._barred: tuple[str, ...] = ()
         self._follower = Follower(open_reader(home, agent), reference, first, self._adopt)
         self._poll_upstream()
         self._deadlines: set[asyncio.Timeout] = set()
@@ -107,6 +108,7 @@ class Replica:
             _names(challenger) if challenger else {},
             tuple(expert_set.need_images) if expert_set else (),
             tuple(expert_set.router.by_name) if expert_set else (),
+            self._barred,
         )
 
     async def check_health(self) -> None:
@@ -243,6 +245,7 @@ class Replica:
     def _adopt(self, release: Release, expert_set: ExpertSet) -> ExpertSet:
         """A release of heads alone is served with no backbone. Any other waits for it."""
         self._views.adopt(release, expert_set)
+        self._barred = tuple({*self._barred, *release.manifest.defaults.teacher.barred})
         self._intake.checks_all |= release.manifest.uses_backbone
         if self._upstream:
             return self._upstream.adopt(release, expert_set)

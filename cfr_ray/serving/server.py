@@ -13,7 +13,6 @@ from ray import serve
 from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
-from cfr_ray.config.requested import RequestedSettings
 from cfr_ray.errors import CfrError, InputError
 from cfr_ray.registry.home import Home
 from cfr_ray.registry.keys import requires_keys
@@ -31,6 +30,7 @@ from cfr_ray.serving.application import (
     log_settings,
     replica_plan,
     teacher_of,
+    with_setting,
 )
 from cfr_ray.serving.guards import KEY_VARIABLE, is_loopback, key_digest
 from cfr_ray.serving.prefixes import application_name, checked_prefix, free_prefix
@@ -69,7 +69,7 @@ def running(
         )
     if not is_loopback(host):  # The address that is yielded must work, even if it is a name.
         hosts = [*release.manifest.settings.serve.hosts, *[host] * (":" not in host)]
-        release = release.with_settings(RequestedSettings.of(None, {"serve.hosts": hosts}))
+        release = with_setting(release, "serve.hosts", hosts)
     if not (is_remote() or ray.is_initialized()):
         free_port(host, port)  # Before Ray's slow start.
     show_only_the_deployments_logs()

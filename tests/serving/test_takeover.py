@@ -17,7 +17,8 @@ from cfr_ray import Agent
 from cfr_ray.data.sources import check_name
 from cfr_ray.feedback.log.reading import read_log
 from cfr_ray.inference.expert_set import ExpertSet
-from cfr_ray.serving.takeover import tasks
+from cfr_ray.serving import dispatcher
+from cfr_ray.serving.takeover import domains, tasks
 from cfr_ray.serving.takeover.domains import task_of_model
 from cfr_ray.teacher import budget
 from cfr_ray.teacher.promise import Action, Decision, Promise
@@ -305,6 +306,19 @@ def test_barred_keys_and_domains_stay_here_and_a_key_teaches_only_its_own(own_ag
         messages = with_prompt[:1] + tiny.user("what colour", tiny.png())
         assert post("limited", "auto", messages=messages).json()["cfr"]["task"] in ("colour", None)
         assert keys["all"].key not in str(server.teacher.headers)
+
+
+def test_a_running_server_takes_up_the_bar_of_a_new_release(own_agent, monkeypatch):
+    monkeypatch.setattr(domains, "_FRESH_SECONDS", -1)
+    monkeypatch.setattr(dispatcher, "_RECENT_STATE_SECONDS", 120)
+    with (
+        StandInTeacher(answer) as teacher,
+        serving(own_agent, teacher=teacher.url, poll_seconds=0.1) as server,
+    ):
+        assert ask(server).cfr["via"] == "teacher"
+        release = own_agent.reroute(overrides={"teacher.barred": "bank"}).champion
+        wait_until(lambda: server.http.get("/health").json()["release"] == release)
+        assert ask(server).cfr["via"] == "head" and len(teacher.requests) == 1
 
 
 def test_the_budget_the_tasks_and_their_promises_outlast_a_restart(

@@ -5,7 +5,7 @@ import math
 import re
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from cfr_ray.data.sample import Sample
 from cfr_ray.data.sources import check_name
@@ -27,6 +27,8 @@ class Domains:
     merged_into: Mapping[str, str] = field(default_factory=dict)
     has_routed: bool = False
     """Whether any of them takes requests under `auto`."""
+    barred: frozenset[str] = frozenset()
+    """Those that must stay away from the teacher."""
 
     @classmethod
     def of(cls, states: Sequence[ReplicaState]) -> "Domains":
@@ -37,6 +39,7 @@ class Domains:
             frozenset(ready[0].experts).intersection(*(state.experts for state in ready)),
             {old: new for state in ready for old, new in state.merged_into.items()},
             any(set(state.experts) - set(state.by_name) for state in ready),
+            frozenset(name for state in ready for name in state.barred),
         )
 
     def current(self, name: str) -> str:
@@ -47,13 +50,15 @@ class Domains:
 class ServedDomains:
     """Asks the replicas a few times a second at most."""
 
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: Dispatcher, barred: Iterable[str]) -> None:
+        """A new release may add to the `barred` domains. Only a restart lifts a bar."""
         self._dispatcher = dispatcher
-        self._domains, self._read_at = Domains(), -math.inf
+        self._domains, self._read_at = Domains(barred=frozenset(barred)), -math.inf
 
     async def read(self) -> Domains:
         if time.monotonic() - self._read_at > _FRESH_SECONDS:
-            self._domains = Domains.of(await self._dispatcher.recent_states())
+            served = Domains.of(await self._dispatcher.recent_states())
+            self._domains = replace(served, barred=served.barred | self._domains.barred)
             self._read_at = time.monotonic()
         return self._domains
 

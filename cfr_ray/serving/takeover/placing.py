@@ -36,7 +36,7 @@ class Placing:
             return True
         if model != AUTO and case.task is None:  # It names what the caller's key does not reach.
             return True
-        if not self._settings.barred:
+        if not case.domains.barred:
             return False
         if not case.domains.release:
             return True
@@ -83,7 +83,8 @@ class Placing:
             case.question = replace(case.question, expert=case.task)
 
     def _is_barred(self, case: Case, name: str | None) -> bool:
-        return barred(self._settings, name, case.domains.merged_into)
+        settings = self._settings.model_copy(update={"barred": tuple(case.domains.barred)})
+        return barred(settings, name, case.domains.merged_into)
 
     async def _nearest(self, case: Case) -> list[str | None]:
         """Return the domains nearest to a request, whatever its key. None is one not known."""

@@ -59,7 +59,8 @@ class Takeover:
         folder = log.writer.folder if log else None
         self._settings, self._dispatcher = settings.teacher, dispatcher
         self._agent = agent
-        self._answering, self._domains = Answering(dispatcher, log), ServedDomains(dispatcher)
+        self._answering = Answering(dispatcher, log)
+        self._domains = ServedDomains(dispatcher, endpoint.settings.barred)
         self._link = TeacherLink(endpoint, settings.serve.max_requests)
         self.tasks = Tasks(settings, folder, agent)
         self.history = TaskHistory(folder, agent)
