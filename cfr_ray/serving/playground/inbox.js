@@ -76,8 +76,9 @@ function showInbox(loaded, wanted) {
   const isSameRelease = inbox?.release === loaded.release;
   inbox = loaded;
   lists = listsOf(inbox);
+  const labelled = inbox.by_teacher ? ` The teacher answered ${inbox.by_teacher.toLocaleString("en")}, which are model-labelled.` : "";
   $("summary").textContent = inbox.requests
-    ? `${inbox.requests.toLocaleString("en")} ${inbox.requests === 1 ? "request" : "requests"}, judged by release ${inbox.release}.`
+    ? `${inbox.requests.toLocaleString("en")} ${inbox.requests === 1 ? "request" : "requests"}, judged by release ${inbox.release}.${labelled}`
     : "Nothing has been asked yet. Ask a question, and it appears here if it needs you.";
   showFigures(inbox);
   $("inbox").hidden = false;
@@ -261,7 +262,10 @@ function save(answer = $("answer").value.trim()) {
     if (!answer) return showError("Type the right answer, choose another domain, or say that the reply was right.");
   }
   list.lastLabel = answer;
-  record(expert === item.expert && answer === item.answer ? {good: true} : {expert, ...answer && {answer}});
+  // A teacher's task may not be a domain yet, and then the server would refuse its name.
+  const isTeachersTask = item.via === "teacher" && expert === servedBy(item);
+  const isRight = (isTeachersTask || expert === item.expert) && answer === item.answer;
+  record(isRight ? {good: true} : {...!isTeachersTask && {expert}, ...answer && {answer}});
   move(1);
 }
 
