@@ -2,16 +2,21 @@
 
 import json
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import mlflow
 import pytest
 
 from cfr_ray import Agent, DataError
+from cfr_ray.data.location import Location
+from cfr_ray.feedback.log.folder import LogFolder
+from cfr_ray.feedback.log.reading import read_log
 from cfr_ray.heads.head import HeadKind
 from cfr_ray.registry.home import Home
 from cfr_ray.registry.manifest import Manifest, StoredTest
 from cfr_ray.registry.store import Registry
+from cfr_ray.serving.figures.history import TaskHistory
 from tests import tiny
 
 
@@ -169,3 +174,18 @@ def test_a_format_2_head_extends_and_is_relabelled_as_it_is_until_it_is_replaced
     assert agent.forget("bins", rows=data).forgotten_rows == 24
     agent.learn(data, replace=True, overrides=head)
     assert kind().waves
+
+
+def test_log_format_2_has_its_decisions_verdicts_and_figures(tmp_path):
+    archive = Path(__file__).parent / "stored/log-format-2.tar.xz"
+    shutil.unpack_archive(archive, tmp_path, filter="data")
+    folder = LogFolder(Location.of(tmp_path / "log"))
+    log = read_log(folder, "default", "28a83ba5a00d")
+    kept = [line.takeover for line in log.requests if line.takeover]
+    decisions = Counter(each.decision for each in kept)
+    assert decisions == {"hand_over": 19, "answer": 6, "audit": 2, "stand_in": 2}
+    late = [each for each in kept if (each.task, each.decision) == ("colour", "hand_over")]
+    assert [(each.own.answer, each.agreed) for each in late] == [("red", True), ("red", False)]
+    assert len(log.feedback) == 4 and not log.warnings
+    (history := TaskHistory(folder, "default")).close()
+    assert history.tasks(bool)["bank"].total.audit == 2

@@ -244,6 +244,8 @@ def test_classify_asks_the_teacher_for_one_of_the_experts_labels(server):
     reply = server.http.post("/v1/classify", json={"text": BALANCE, "model": "bank"}).json()
     assert reply["labels"] == [{"label": "balance", "probability": None}]
     assert reply["cfr"]["via"] == "teacher" and "lost_card" in str(server.teacher.requests)
+    assert server.http.post("/v1/classify", json={"text": POEM}).json()["cfr"]["task"] == "general"
+    assert "lost_card" not in str(server.teacher.requests[-1])
 
 
 def test_a_failing_teacher_leaves_our_own_answer_or_an_error_and_health_says_so(server):

@@ -157,7 +157,8 @@ class Takeover:
         exchange = case.logged(lines.Takeover(task=None, decision=cfr["decision"]))
         identity = self._answering.new_id(case.kind.ID_PREFIX, exchange, Update(0, cfr))
         relay = _RELAYS[case.kind](case.envelope, identity, cfr)
-        if isinstance(relay, relays.ClassifyRelay) and case.updates:
+        is_learned = case.task in case.domains.names
+        if isinstance(relay, relays.ClassifyRelay) and is_learned and case.updates:
             relay.labels = case.updates[0].labels
         ended = partial(self._teacher_answered, case, identity, cfr)
         stream = bool(case.envelope.stream)
