@@ -61,10 +61,10 @@ def tickets() -> list[dict[str, str]]:
     return rows
 
 
-def send(url: str, rate: float, share: float) -> None:
+def send(url: str, rate: float, share: float, skip: int) -> None:
     """Send tickets until the server answers this share of them itself."""
     client, rows = openai.OpenAI(base_url=url, api_key="unused"), tickets()
-    for first in range(0, len(rows), REPORT_EVERY):
+    for first in range(skip, len(rows), REPORT_EVERY):
         here = right = 0
         for row in rows[first : first + REPORT_EVERY]:
             due = time.monotonic() + 1 / rate
@@ -95,12 +95,13 @@ def main() -> None:
     sending.add_argument("--url", default="http://127.0.0.1:8000/v1")
     sending.add_argument("--rate", type=float, default=10, help="the most requests a second")
     sending.add_argument("--until", type=float, default=0.9, help="the share at which to stop")
+    sending.add_argument("--skip", type=int, default=0, help="how many tickets to leave out")
     options = parser.parse_args()
     if options.command == "write":
         options.file.write_text("".join(f"{json.dumps(row)}\n" for row in tickets()))
         return
     try:
-        send(options.url, options.rate, options.until)
+        send(options.url, options.rate, options.until, options.skip)
     except openai.APIConnectionError:
         raise SystemExit(
             f"Nothing answers at {options.url}. Wait until `cfr serve` says Serving."

@@ -2,7 +2,7 @@
 
 python benchmarks/two_tasks.py vqa/Sci fields
 
-Each data set is a task, and each of its rows is sent once, in one random order. The stand-in
+Each data set is a task, and each distinct question is sent once, in one random order. The stand-in
 teacher answers from the labels, which also say whether the teacher would agree with our answers.
 The traffic waits while the server learns, as if it were slow beside the learning.
 """
@@ -18,7 +18,7 @@ from typing import Any
 
 import openai
 from learned import Learned, in_order
-from stand_in_teacher import StandInTeacher
+from stand_in_teacher import StandInTeacher, key_of
 
 from cfr_ray import Agent, Settings
 from cfr_ray.data.checking import Checker
@@ -41,8 +41,10 @@ class Answered:
 
 
 def rows_of(data: Path) -> list[Sample]:
+    """Return the distinct questions. Of a repeated one, the teacher has the last answer."""
     splits = Checker(Settings().reading).domain(find_files(Location.of(data)))
-    return [sample for rows in splits for sample in in_order(rows)]
+    samples = (sample for rows in splits for sample in in_order(rows))
+    return [*{key_of(each.question, each.images): each for each in samples}.values()]
 
 
 def ask(client: openai.OpenAI, task: str, sample: Sample) -> Answered:

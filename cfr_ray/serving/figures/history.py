@@ -30,7 +30,7 @@ class _Figures(BaseModel):
     """The task that has been idle longest comes first."""
 
     def apply(self, task: str, change: Callable[[TaskCounts], None]) -> None:
-        self.tasks[task] = self.tasks.pop(task, None) or TaskCounts()
+        self.tasks[task] = self.tasks.pop(task) if task in self.tasks else TaskCounts()
         change(self.tasks[task])
         if len(self.tasks) > MAX_TASKS:
             del self.tasks[next(iter(self.tasks))]
