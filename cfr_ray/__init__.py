@@ -25,6 +25,7 @@ if _TYPE_CHECKING:
         NotFoundError,
         SettingsError,
         StorageError,
+        TeacherError,
         TrainingError,
     )
     from cfr_ray.results import (
@@ -46,6 +47,7 @@ if _TYPE_CHECKING:
         Upgraded,
     )
     from cfr_ray.workflows.key_results import Erased, Keys, NewKey
+    from cfr_ray.workflows.label.result import Labelled
 
 __all__ = [
     "Agent",
@@ -62,6 +64,7 @@ __all__ = [
     "Inbox",
     "InputError",
     "Keys",
+    "Labelled",
     "MergeSuggestions",
     "Merged",
     "NewKey",
@@ -74,6 +77,7 @@ __all__ = [
     "SettingsError",
     "Status",
     "StorageError",
+    "TeacherError",
     "TrainingError",
     "Upgraded",
 ]
@@ -85,7 +89,11 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module 'cfr_ray' has no attribute {name!r}")
     kind = "errors" if name.endswith("Error") else "results"
     kind = "workflows.key_results" if name in ("Erased", "Keys", "NewKey") else kind
-    module = {"Agent": "agent", "Settings": "config.settings"}.get(name, kind)
+    module = {
+        "Agent": "agent",
+        "Labelled": "workflows.label.result",
+        "Settings": "config.settings",
+    }.get(name, kind)
     return getattr(_import_module(f"cfr_ray.{module}"), name)
 
 

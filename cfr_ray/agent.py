@@ -8,8 +8,8 @@ from __future__ import annotations
 import dataclasses
 import os
 import warnings
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, overload
@@ -44,9 +44,10 @@ from cfr_ray.results import (
 )
 from cfr_ray.runtime.progress import Progress
 from cfr_ray.workflows.advice import advises_for_itself
-from cfr_ray.workflows.inputs import Data, Inputs
+from cfr_ray.workflows.inputs import Data, Inputs, is_named_as
 from cfr_ray.workflows.key_results import Erased, Keys, NewKey
-from cfr_ray.workflows.schema import Schema, constraint_of
+from cfr_ray.workflows.label.result import Labelled
+from cfr_ray.workflows.schema import Schema, constraint_of, schema_of
 
 if TYPE_CHECKING:
     from cfr_ray.registry.manifest import Release
@@ -54,7 +55,7 @@ if TYPE_CHECKING:
     from cfr_ray.registry.review import Verdict
     from cfr_ray.registry.store import Registry
     from cfr_ray.runtime.executors import Executors
-    from cfr_ray.teacher.endpoint import Endpoint
+    from cfr_ray.workflows.teacher_access import TeacherAccess
 
 StrPath = str | os.PathLike[str]
 
@@ -98,10 +99,12 @@ class Agent:
         extend: bool = False,
         skip_bad_rows: bool = False,
         new_answers: bool = False,
+        teacher: str | None = None,
     ) -> Released:
         """Learn each `[NAME=]DATA` or `{"name": rows}` in order, with one release each.
 
         `new_answers` lets `extend` add a label that looks like a known one, mistyped.
+        `teacher` is the URL of the API that the scorer `judge` asks, here and in other methods.
         """
         requested = RequestedSettings.of(config, overrides).for_command("learn")
         from cfr_ray.workflows.call_settings import CallSettings
@@ -110,12 +113,12 @@ class Agent:
 
         files = None if adapter is None else read_adapter(Location.of(adapter))
         flags = LearnFlags(replace, extend, skip_bad_rows, files, new_answers)
-        with Inputs() as inputs:
+        with Inputs() as inputs, self._judging(teacher, requested) as progress:
             located = inputs.domains(data)
             flags.check(len(located))
             with self._executors.for_call() as executor:
                 call = CallSettings.of(self._registry.head(), requested, executor.has_gpu)
-                done = learn(self._registry, located, call, flags, executor, self._progress())
+                done = learn(self._registry, located, call, flags, executor, progress)
         if not done.learned:
             requested.refuse_unkept(done.release.manifest.defaults)
         return self._released(
@@ -224,6 +227,32 @@ class Agent:
             warnings.warn(warning, stacklevel=3)
         return rows
 
+    def label(
+        self,
+        data: Data,
+        out: StrPath,
+        *,
+        teacher: str,
+        system: str | None = None,
+        schema: Schema = None,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> Labelled:
+        """Have the API at the URL `teacher` answer each row, into a .jsonl file for `learn`.
+
+        `system` and `schema` instruct the teacher, and are not written into the rows.
+        A second call asks only for the rows that are `left`. The agent need not exist.
+        """
+        from cfr_ray.workflows.label.steps import LabelRequest, label
+
+        access = self._access(RequestedSettings.of(None, overrides).for_command("label"))
+        with Inputs() as inputs:
+            name, files = inputs.one(data)
+            is_named = is_named_as(data, name)
+            request = LabelRequest(
+                name, is_named, files, Location.of(out), system, schema_of(schema)
+            )
+            return label(access, teacher, request, self._executors, self._progress())
+
     def serve(
         self,
         host: str = "127.0.0.1",
@@ -255,7 +284,7 @@ class Agent:
         RequestedSettings.of(None, changed).for_command("serve").refuse_without_teacher(teacher)
         endpoint = None
         if teacher is not None:
-            endpoint = self._endpoint(teacher, RequestedSettings.of(config, changed))
+            endpoint = self._access(RequestedSettings.of(config, changed)).endpoint(teacher)
         if learn or (endpoint and not self._home.is_export) or config is not None:
             from cfr_ray.workflows.begin import begin
 
@@ -266,14 +295,7 @@ class Agent:
             changed["teacher.barred"] = endpoint.settings.barred
         self._executors.here.close()  # The server may need the GPU.
         return running(
-            self._home,
-            self.name,
-            str(release),
-            changed,
-            host,
-            port,
-            route_prefix,
-            *filter(None, [teacher]),
+            self._home, self.name, str(release), changed, host, port, route_prefix, teacher
         )
 
     def inbox(
@@ -348,40 +370,24 @@ class Agent:
         orders: int | str | None = None,
         overrides: Mapping[str, Any] | None = None,
         rows: StrPath | None = None,
+        teacher: str | None = None,
     ) -> Evaluation:
         """The metric matrix of a release, or its accuracy on new `[NAME=]DATA`.
 
         `orders` is "all" or a number of learning orders to try. `overrides` may change scorers.
         `rows` is a .jsonl or .csv file, which gets each test row with its answer and score.
         """
-        from cfr_ray.report.row_file import RowFile
-
         command = "evaluate DATA" if data else "evaluate"
         requested = RequestedSettings.of(None, overrides).for_command(command)
-        chosen = self._release(release)
-        row_file = None if rows is None else RowFile(Location.of(rows))
-        if data:
-            if orders is not None:
-                raise InputError("--orders uses the stored test rows, so give no DATA with it.")
-            from cfr_ray.workflows.evaluate.new_files import evaluate_files
+        chosen, progress = self._release(release), self._progress()
+        from cfr_ray.evaluation.verdicts import judged_by
 
-            with Inputs() as inputs, self._executors.for_call() as executor:
-                located = inputs.domains(data)
-                return evaluate_files(
-                    self._home, chosen, located, requested, executor, self._progress(), row_file
-                )
-        from cfr_ray.workflows.evaluate.stored import evaluate_stored
-
-        evaluation = evaluate_stored(self._reader, chosen, requested, row_file, self._progress())
-        if orders is None:
-            return evaluation
-        from cfr_ray.workflows.evaluate.orders import evaluate_orders
-
-        with self._executors.for_call() as executor:
-            found = evaluate_orders(
-                self._home, self.name, chosen, orders, requested, executor, self._progress()
-            )
-        return evaluation.model_copy(update={"orders": found})
+        with judged_by(judge := self._access(requested).judge(teacher, progress)):
+            evaluation = self._evaluate(data, chosen, orders, requested, rows, progress)
+        if teacher is not None and not judge.was_used:
+            progress.warn(["The teacher was not asked. To use it, pass --set data.scorer=judge."])
+        warned = [*dict.fromkeys(evaluation.warnings + progress.warnings)]
+        return evaluation.model_copy(update={"warnings": warned})
 
     def compare(
         self,
@@ -421,7 +427,10 @@ class Agent:
         """Write one HTML page. `mistakes` copies that many test rows of each domain into it."""
         from cfr_ray.report.page import write_report
 
-        return write_report(self._existing(), self._release(release), Location.of(out), mistakes)
+        with self._judging(None, RequestedSettings.of()):
+            return write_report(
+                self._existing(), self._release(release), Location.of(out), mistakes
+            )
 
     def status(self, *, release: int | str = "champion") -> Status:
         """What the agent knows, and which of the release's files are missing or damaged."""
@@ -456,6 +465,7 @@ class Agent:
         name: str,
         *changes: str | Mapping[str, str | None],
         overrides: Mapping[str, Any] | None = None,
+        teacher: str | None = None,
     ) -> Released:
         """Release a domain with labels renamed, joined or removed. No old data is needed.
 
@@ -464,8 +474,8 @@ class Agent:
         from cfr_ray.workflows.edit.relabel import relabel
 
         requested = RequestedSettings.of(None, overrides).for_command("relabel")
-        with self._executors.for_call() as executor:
-            done = relabel(self._existing(), name, changes, requested, executor, self._progress())
+        with self._judging(teacher, requested) as progress, self._executors.for_call() as executor:
+            done = relabel(self._existing(), name, changes, requested, executor, progress)
         return self._released(*done)
 
     def forget(
@@ -475,39 +485,48 @@ class Agent:
         purge: bool = False,
         rows: Data | None = None,
         overrides: Mapping[str, Any] | None = None,
+        teacher: str | None = None,
     ) -> Forgotten | Purge:
         """Release the agent without a domain or, given `rows`, without those rows of a head.
 
         `purge` also ends every release that holds it or them. `overrides` say how to read `rows`.
         Where a first `learn` failed there is no release, and only the `Purge` is returned.
         """
+        requested = RequestedSettings.of(None, overrides)
         if rows is not None:
-            return self._forget_rows(name, rows, overrides, purge=purge)
-        if overrides:
-            raise InputError("`forget` takes --set only with --rows.")
+            return self._forget_rows(
+                name, rows, requested.for_command("forget"), teacher, purge=purge
+            )
+        if not all(key.startswith("teacher.") for key in requested.overrides):
+            raise InputError("`forget` takes --set only with --rows, or for the teacher.")
+        requested.for_command("forget")
         from cfr_ray.registry.review import Verdict
         from cfr_ray.workflows.purge.steps import delete_domain
         from cfr_ray.workflows.revise import forget
 
         registry = self._registry
-        with self._executors.for_call() as executor:
+        with self._judging(teacher, requested) as progress, self._executors.for_call() as executor:
             if not purge:
-                outcome = forget(self._existing(), name, executor, self._progress())
+                outcome = forget(self._existing(), name, executor, progress)
                 return Forgotten(**dict(self._released(*outcome)))
-            report = delete_domain(registry, check_name(name, "domain"), executor, self._progress())
+            report = delete_domain(registry, check_name(name, "domain"), executor, progress)
         if (head := registry.head()) is None:
             return report
         served = registry.aliases().get("champion") == head.number
         verdict = Verdict(served, f"{name} is purged")
-        return Forgotten(**dict(self._released(head, verdict)), purge=report)
+        return Forgotten(
+            **dict(self._released(head, verdict, warnings=progress.warnings)), purge=report
+        )
 
-    def reroute(self, overrides: Mapping[str, Any] | None = None) -> Released:
+    def reroute(
+        self, overrides: Mapping[str, Any] | None = None, *, teacher: str | None = None
+    ) -> Released:
         """Release the same experts under other `router.*` settings. No backbone is loaded."""
         from cfr_ray.workflows.revise import reroute
 
         requested = RequestedSettings.of(None, overrides).for_command("reroute")
-        with self._executors.for_call() as executor:
-            release, verdict = reroute(self._existing(), requested, executor, self._progress())
+        with self._judging(teacher, requested) as progress, self._executors.for_call() as executor:
+            release, verdict = reroute(self._existing(), requested, executor, progress)
         return self._released(release, verdict, lasting=_lasting(requested, release))
 
     def merge(
@@ -517,6 +536,7 @@ class Agent:
         data: Data | None = None,
         overrides: Mapping[str, Any] | None = None,
         skip_bad_rows: bool = False,
+        teacher: str | None = None,
     ) -> Merged:
         """Release one expert in place of these domains'. Requests may still name them.
 
@@ -527,12 +547,14 @@ class Agent:
 
         requested = RequestedSettings.of(None, overrides).for_command("merge")
         registry = self._existing()
-        with Inputs() as inputs, self._executors.for_call() as executor:
+        with (
+            Inputs() as inputs,
+            self._judging(teacher, requested) as progress,
+            self._executors.for_call() as executor,
+        ):
             located = {} if data is None else inputs.unnamed_or_domains(data)
             request = MergeRequest(names, into, located, requested, skip_bad_rows)
-            release, verdict, merged, warnings = merge(
-                registry, request, executor, self._progress()
-            )
+            release, verdict, merged, warnings = merge(registry, request, executor, progress)
         lasting = _lasting(requested, release)
         released = self._released(release, verdict, warnings=warnings, lasting=lasting)
         return Merged(**dict(released), merged=merged)
@@ -552,6 +574,7 @@ class Agent:
         release: int | str = "champion",
         without: str | Sequence[str] = (),
         skip_bad_rows: bool = False,
+        teacher: str | None = None,
     ) -> Upgraded:
         """Learn every domain again into the agent `to`, as for a new backbone. This one is kept.
 
@@ -564,11 +587,11 @@ class Agent:
         from cfr_ray.workflows.upgrade.steps import upgrade
 
         source, target = self._existing(), Registry(self._home, check_name(to, "agent"))
-        with Inputs() as inputs:
+        with Inputs() as inputs, self._judging(teacher, requested, to) as progress:
             given = [pair for each in data for pair in inputs.domains([each]).items()]
             request = UpgradeRequest(release, requested, given, _listed(without), skip_bad_rows)
             with self._executors.for_call() as executor:
-                upgraded = upgrade(source, target, request, executor, self._progress())
+                upgraded = upgrade(source, target, request, executor, progress)
         newest = target.release(upgraded.release)
         requested.refuse_unkept(newest.manifest.defaults)
         return upgraded.model_copy(update={"lasting": _lasting(requested, newest)})
@@ -630,14 +653,58 @@ class Agent:
             data, requested, settings, progress, samples=samples, skip_bad_rows=skip_bad_rows
         )
 
+    def _evaluate(
+        self,
+        data: Sequence[Data],
+        chosen: Release,
+        orders: int | str | None,
+        requested: RequestedSettings,
+        rows: StrPath | None,
+        progress: Progress,
+    ) -> Evaluation:
+        from cfr_ray.report.row_file import RowFile
+
+        row_file = None if rows is None else RowFile(Location.of(rows))
+        if data:
+            if orders is not None:
+                raise InputError("--orders uses the stored test rows, so give no DATA with it.")
+            from cfr_ray.workflows.evaluate.new_files import evaluate_files
+
+            with Inputs() as inputs, self._executors.for_call() as executor:
+                located = inputs.domains(data)
+                return evaluate_files(
+                    self._home, chosen, located, requested, executor, progress, row_file
+                )
+        from cfr_ray.workflows.evaluate.stored import evaluate_stored
+
+        evaluation = evaluate_stored(self._reader, chosen, requested, row_file, progress)
+        if orders is None:
+            return evaluation
+        from cfr_ray.workflows.evaluate.orders import evaluate_orders
+
+        with self._executors.for_call() as executor:
+            found = evaluate_orders(
+                self._home, self.name, chosen, orders, requested, executor, progress
+            )
+        return evaluation.model_copy(update={"orders": found})
+
     def _forget_rows(
-        self, name: str, rows: Data, overrides: Mapping[str, Any] | None, *, purge: bool
+        self,
+        name: str,
+        rows: Data,
+        requested: RequestedSettings,
+        teacher: str | None,
+        *,
+        purge: bool,
     ) -> Forgotten:
         from cfr_ray.workflows.edit.forget_rows import forget_rows
 
-        requested = RequestedSettings.of(None, overrides).for_command("forget")
-        registry, progress = self._existing(), self._progress()
-        with Inputs() as inputs, self._executors.for_call() as executor:
+        registry = self._existing()
+        with (
+            Inputs() as inputs,
+            self._judging(teacher, requested) as progress,
+            self._executors.for_call() as executor,
+        ):
             files = inputs.one(rows)[1]
             done = forget_rows(registry, name, files, requested, executor, progress, purge=purge)
         released = self._released(done.release, done.verdict, warnings=progress.warnings)
@@ -650,13 +717,21 @@ class Agent:
         stored = self._home.server or self._home.database.exists()
         return self._registry.head() if stored else None
 
-    def _endpoint(self, url: str, requested: RequestedSettings) -> Endpoint:
-        """The teacher at this address, under the agent's settings and the call's."""
-        from cfr_ray.registry.teacher_files import endpoint_for
+    def _access(self, requested: RequestedSettings, agent: str | None = None) -> TeacherAccess:
+        from cfr_ray.workflows.teacher_access import TeacherAccess
 
-        newest = self._newest()
-        stored = newest.manifest.defaults.teacher if newest else None
-        return endpoint_for(self._home, self.name, url, requested.teacher(stored))
+        return TeacherAccess(self._home, agent or self.name, self._newest(), requested)
+
+    @contextmanager
+    def _judging(
+        self, teacher: str | None, requested: RequestedSettings, agent: str | None = None
+    ) -> Iterator[Progress]:
+        """Yield the call's progress, and let the scorer `judge` ask the teacher meanwhile."""
+        from cfr_ray.evaluation.verdicts import judged_by
+
+        progress = self._progress()
+        with judged_by(self._access(requested, agent).judge(teacher, progress)):
+            yield progress
 
     def _progress(self) -> Progress:
         return Progress(shown=self._shows_progress)

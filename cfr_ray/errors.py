@@ -94,3 +94,9 @@ class BudgetSpentError(TeacherError):
     """The day's requests to the teacher are used up, so nothing was sent."""
 
     code = "teacher_budget_spent"
+
+
+class NoJudgeError(InputError):
+    """The scorer `judge` needs a verdict, and has no teacher that it may ask."""
+
+    code = "no_judge"

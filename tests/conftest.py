@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 
 # Before any library is imported: nothing here may reach a cluster, a server or a cloud.
-for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "CFR_HOME", "CFR_API_KEY"):
+for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "CFR_HOME", "CFR_API_KEY", "CFR_TEACHER_KEY"):
     os.environ.pop(name, None)
 os.environ.update(
     AWS_ACCESS_KEY_ID="test",

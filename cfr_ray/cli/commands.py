@@ -19,6 +19,7 @@ from cfr_ray.cli.options import (
     SchemaOption,
     SetOption,
     SkipOption,
+    TeacherOption,
     command,
     overrides,
 )
@@ -65,6 +66,7 @@ def learn(
     new_answers: Annotated[
         bool, Option("--new-answers", help="With --extend: a label like a known one is no slip.")
     ] = False,
+    teacher: TeacherOption = None,
 ) -> Result:
     """Learn domains in order, with one release each."""
     return agent.learn(
@@ -76,6 +78,7 @@ def learn(
         extend=extend,
         new_answers=new_answers,
         skip_bad_rows=skip_bad_rows,
+        teacher=teacher,
     )
 
 
@@ -134,6 +137,23 @@ def predict(
         schema=schema,
         force=force,
     )
+
+
+@command(app)
+def label(
+    agent: Agent,
+    file: Annotated[str, Argument(metavar="[NAME=]DATA", help="Questions or images.")],
+    out: Annotated[str, Option(metavar="F.jsonl", help="Where to write the rows, for `learn`.")],
+    teacher: Annotated[str, Option(metavar="URL", help="The OpenAI-compatible API that answers.")],
+    system: Annotated[
+        str | None, Option(metavar="TEXT", help="Instructions for the teacher, such as the labels.")
+    ] = None,
+    schema: SchemaOption = None,
+    assignments: SetOption = None,
+) -> Result:
+    """Have a teacher answer every row. Run it again to go on where it stopped."""
+    changed = overrides(assignments)
+    return agent.label(file, out, teacher=teacher, system=system, schema=schema, overrides=changed)
 
 
 @command(app)
@@ -225,10 +245,13 @@ def evaluate(
     rows: Annotated[
         str | None, Option(metavar="F.jsonl|csv", help="Write each test row with its answer.")
     ] = None,
+    teacher: TeacherOption = None,
 ) -> Result:
     """Show each domain's accuracy after each stage, and the routing."""
     changed = overrides(assignments)
-    return agent.evaluate(*data or (), release=release, orders=orders, overrides=changed, rows=rows)
+    return agent.evaluate(
+        *data or (), release=release, orders=orders, overrides=changed, rows=rows, teacher=teacher
+    )
 
 
 @command(app)
@@ -327,9 +350,12 @@ def forget(
         str | None, Option(metavar="FILE", help="Forget only these rows of a head's domain.")
     ] = None,
     assignments: SetOption = None,
+    teacher: TeacherOption = None,
 ) -> Result:
     """Release the agent as if it had never learned a domain, or some of its rows."""
-    return agent.forget(name, purge=purge, rows=rows, overrides=overrides(assignments))
+    return agent.forget(
+        name, purge=purge, rows=rows, overrides=overrides(assignments), teacher=teacher
+    )
 
 
 @command(app)
@@ -340,15 +366,16 @@ def relabel(
         list[str], Argument(metavar="OLD=NEW...", help="A known NEW joins them. OLD= removes one.")
     ],
     assignments: SetOption = None,
+    teacher: TeacherOption = None,
 ) -> Result:
     """Rename, join or remove a domain's answers, with no old data."""
-    return agent.relabel(domain, *changes, overrides=overrides(assignments))
+    return agent.relabel(domain, *changes, overrides=overrides(assignments), teacher=teacher)
 
 
 @command(app)
-def reroute(agent: Agent, assignments: SetOption = None) -> Result:
+def reroute(agent: Agent, assignments: SetOption = None, teacher: TeacherOption = None) -> Result:
     """Solve the router again under other settings, from the stored moments."""
-    return agent.reroute(overrides(assignments))
+    return agent.reroute(overrides(assignments), teacher=teacher)
 
 
 @command(app, kind=MarkingInto)
@@ -365,6 +392,7 @@ def merge(
     suggest: Annotated[bool, Option("--suggest", help="Only list the closest pairs.")] = False,
     assignments: SetOption = None,
     skip_bad_rows: SkipOption = False,
+    teacher: TeacherOption = None,
 ) -> Result:
     """Release one expert in place of several."""
     if suggest and not (arguments or assignments):
@@ -379,6 +407,7 @@ def merge(
         data=data or None,
         overrides=overrides(assignments),
         skip_bad_rows=skip_bad_rows,
+        teacher=teacher,
     )
 
 
@@ -397,6 +426,7 @@ def upgrade(
         list[str] | None, Option(metavar="NAME", help="Leave this domain out. May be repeated.")
     ] = None,
     skip_bad_rows: SkipOption = False,
+    teacher: TeacherOption = None,
 ) -> Result:
     """Learn every domain again into a new agent, as for a new backbone."""
     return agent.upgrade(
@@ -407,6 +437,7 @@ def upgrade(
         release=release,
         without=without or (),
         skip_bad_rows=skip_bad_rows,
+        teacher=teacher,
     )
 
 

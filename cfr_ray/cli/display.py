@@ -34,6 +34,7 @@ from cfr_ray.results import (
     Upgraded,
 )
 from cfr_ray.runtime.progress import printable
+from cfr_ray.workflows.label.result import Labelled
 
 _VIA = {"head": "head", "lora": "LoRA"}
 _LASTING = "These settings are lasting, so later commands use them too:"
@@ -105,6 +106,22 @@ def _predictions(result: Predictions) -> None:
 
 
 @show.register
+def _labelled(result: Labelled) -> None:
+    say(f"Wrote {result.rows:,} rows to {result.out}.")
+    say(f"{result.model_labelled:,} of them are model-labelled, by {result.model}.")
+    say(
+        f"This run paid for {result.asked:,} answers, with {result.prompt_tokens:,} tokens in and "
+        f"{result.completion_tokens:,} out."
+    )
+    for problem in result.problems:
+        say(f"Problem: {problem}")
+    if result.left:
+        say(f"{result.left:,} rows have no answer yet. The same command asks for just those.")
+    else:
+        say(f"To learn them: {cfr_command('learn', f'NAME={result.out}')}")
+
+
+@show.register
 def _status(result: Status) -> None:
     say(f"Agent {result.agent}, release {result.release}: {result.method} on {result.backbone}")
     if result.domains:
@@ -120,6 +137,9 @@ def _status(result: Status) -> None:
     )
     for domain in (each for each in result.domains if each.merged):
         say(f"{domain.name} is merged from {', '.join(domain.merged)}.")
+    for domain in (each for each in result.domains if each.model_labelled):
+        share = f"{domain.model_labelled:,} of its {domain.rows:,} rows"
+        say(f"{domain.name}: {share} are model-labelled.")
     _list_settings("Its settings, where they differ from the built-in ones:", result.settings)
     for problem in result.problems:
         say(f"Problem: {problem}")
@@ -152,6 +172,8 @@ def _evaluation(result: Evaluation) -> None:
     for name, fields in result.fields.items():
         table([f"Field of {name}", "Right, %"], fields.items())
     _limits({name: limits for name, limits in result.limits.items() if limits})
+    for name, count in result.model_labelled.items():
+        say(f"{name}: {count:,} test rows are model-labelled, so they measure only agreement.")
     for name, count in result.unanswered.items():
         if count:
             say(

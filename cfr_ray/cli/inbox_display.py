@@ -9,6 +9,8 @@ _MOST_DOUBTFUL, _MOST_GROUPS, _LONGEST_TEXT = 10, 5, 100
 @show.register
 def _inbox(result: Inbox) -> None:
     say(f"{result.requests:,} requests, judged by release {result.release}.")
+    if result.by_teacher:
+        say(f"The teacher answered {result.by_teacher:,}. Those answers are model-labelled.")
     if result.releases:
         header = ["Release", "Requests", "Turned away, %", "Confidence, %", "Good", "Bad"]
         table(

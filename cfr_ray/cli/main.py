@@ -23,6 +23,7 @@ from cfr_ray.registry.home import Home
 from cfr_ray.results import Check, Released, Result, Upgraded
 from cfr_ray.runtime.process import collect_garbage_rarely, redirected
 from cfr_ray.runtime.progress import printable
+from cfr_ray.workflows.label.result import Labelled
 
 _HELD_BACK = 3
 """The exit status of a failed review, and of an upgrade that left domains out."""
@@ -67,6 +68,8 @@ def run(arguments: Sequence[str]) -> int:
 def _exit_status(result: Result) -> int:
     if isinstance(result, Check) and result.problems:
         return InputError.exit_status
+    if isinstance(result, Labelled) and result.left:
+        return CfrError.exit_status
     if isinstance(result, Upgraded) and result.left_out:
         return _HELD_BACK
     return _HELD_BACK if isinstance(result, Released) and result.failed_review else 0

@@ -140,6 +140,11 @@ def _as_learned(
         descriptions[domain.name] = data.description or (known.description if known else None)
         own = Scorer.of(data)
         scorers[domain.name] = scorer_of(known, call.requested) if known and known.tests else own
+        if scorers[domain.name].asks_judge:
+            raise InputError(
+                f"compare asks no teacher, so the judge cannot score {domain.name}. Pass "
+                f"--set domains.{domain.name}.data.scorer=exact, or another scorer."
+            )
     return descriptions, scorers
 
 

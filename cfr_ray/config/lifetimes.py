@@ -34,7 +34,7 @@ _USES = {  # The first row that a key starts with is the one that counts.
     "data.description": Use(False, (*_LEARN, "merge", "check")),
     "data.holdout": Use(False, (*_LEARN, "merge", "check", "evaluate DATA")),
     "data.none": Use(False, ("learn", "upgrade", *_BATCH, "merge", "check", "forget")),
-    "data.": Use(False, (*_LEARN, *_BATCH, "merge", "check", "forget")),
+    "data.": Use(False, (*_LEARN, *_BATCH, "merge", "check", "forget", "label")),
     "review.margin": Use(False, _REVIEW),
     "review.": Use(True, ("learn", "upgrade", "merge", "reroute")),
     "generate.": Use(True, (*_LEARN, *_BATCH, "serve")),
@@ -47,7 +47,7 @@ _USES = {  # The first row that a key starts with is the one that counts.
     "teacher.agreement": Use(True, _TAKEOVER),
     "teacher.audit": Use(True, _TAKEOVER),
     "teacher.max_tasks": Use(True, _TAKEOVER),
-    "teacher.": Use(True, (*_REVIEW, "compare", "evaluate", *_BATCH, "label", "serve")),
+    "teacher.": Use(True, (*_REVIEW, "evaluate", "evaluate DATA", "label", "serve")),
 }
 UNUSED_BY_METHOD = {
     "cf-router": ("lear.",),
@@ -89,7 +89,7 @@ def commands_using(key: str) -> tuple[str, ...]:
     after_routing = (".data.scorer", ".data.tolerance", ".router.min_confidence")
     if key.startswith("domains.") and not key.endswith(after_routing):
         # The rows of `predict` belong to no domain until they are read and routed.
-        return tuple(command for command in commands if command != "predict")
+        return tuple(command for command in commands if command not in ("predict", "label"))
     return commands
 
 

@@ -45,6 +45,7 @@ ScorerName = Literal[
     "numeric",
     "f1",
     "fields",
+    "judge",
     "dcl-rs",
     "dcl-med",
     "dcl-ad",

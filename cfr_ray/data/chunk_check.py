@@ -51,7 +51,8 @@ class Scan:
         return not self.source.location.scheme or bool(root and not Location.of(root).scheme)
 
     def chunks(self) -> Iterator[tuple["Scan", Chunk]]:
-        return ((self, chunk) for chunk in read_chunks(self.source, self.settings))
+        chunks = read_chunks(self.source, self.settings, needs_answers=self.answers)
+        return ((self, chunk) for chunk in chunks)
 
 
 @dataclass

@@ -38,13 +38,13 @@ def columns_of(source: Source, settings: DataSettings) -> Columns:
     return Columns(settings)
 
 
-def read_chunks(source: Source, settings: DataSettings) -> Iterator[Chunk]:
+def read_chunks(source: Source, settings: DataSettings, *, needs_answers: bool) -> Iterator[Chunk]:
     """Yield at least one chunk. The cuts depend on the file's content alone."""
     rows: list[bytes] = []
     number = done = size = 0
     message = None
     try:
-        for row in _rows(source, settings):
+        for row in _rows(source, settings, needs_answers):
             full = min(max(done // _GROWTH, _FEWEST_ROWS), _MOST_ROWS)
             if len(rows) >= full or size >= _MOST_BYTES:
                 yield Chunk(number, rows)
@@ -63,10 +63,11 @@ def read_chunks(source: Source, settings: DataSettings) -> Iterator[Chunk]:
     yield Chunk(number, rows, Problem(source.label, message, whole_file=True) if message else None)
 
 
-def _rows(source: Source, settings: DataSettings) -> Iterator[Numbered]:
+def _rows(source: Source, settings: DataSettings, needs_answers: bool) -> Iterator[Numbered]:
     where, columns = source.location, columns_of(source, settings)
     if source.is_tree:
-        return folder_rows(where, columns, answer=settings.columns.get("answer", ""))
+        answer = settings.columns.get("answer", "")
+        return folder_rows(where, columns, answer=answer, needs_answers=needs_answers)
     rows = label_studio.with_controls(lambda: file_rows(where, columns))
     return rows if source.passed_as else with_card_names(rows, where, columns)
 

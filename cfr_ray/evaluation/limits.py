@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from cfr_ray.evaluation.record import Outcome
+from cfr_ray.evaluation.record import Outcome, marks
 from cfr_ray.evaluation.scorers import Scorer
 from cfr_ray.results import ConfidenceLimit
 
@@ -15,13 +15,13 @@ def confidence_limits(outcomes: Sequence[Outcome], scorer: Scorer) -> list[Confi
     given = [each for outcome in outcomes if (each := outcome.withheld or outcome).expert]
     if all(each.confidence is None for each in given):
         return []
-    marked = [(each.confidence or 0, each.mark(scorer)) for each in given]
+    marked = [*zip((each.confidence or 0 for each in given), marks(given, scorer), strict=True)]
     return [
         ConfidenceLimit(
             min_confidence=limit,
-            answered=100 * len(marks) / len(outcomes),
-            accuracy=100 * fmean(marks),
+            answered=100 * len(sure) / len(outcomes),
+            accuracy=100 * fmean(sure),
         )
         for limit in _LIMITS
-        if (marks := [mark for confidence, mark in marked if confidence >= limit])
+        if (sure := [mark for confidence, mark in marked if confidence >= limit])
     ]

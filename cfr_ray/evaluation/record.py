@@ -12,12 +12,14 @@ import numpy as np
 import safetensors.numpy
 from pydantic import BaseModel
 
+from cfr_ray.data.call_text import calls_in
 from cfr_ray.data.labels import OUT_OF_SCOPE
 from cfr_ray.data.rows import Rows
 from cfr_ray.data.sample import Sample
 from cfr_ray.data.weights import Files, Mix
 from cfr_ray.evaluation.fields import field_accuracies
 from cfr_ray.evaluation.scorers import Scorer, best_match, row_kind
+from cfr_ray.evaluation.verdicts import Pair, Ruling, Verdicts, judge_in_use
 from cfr_ray.routing.moments import Features
 
 RECORD_FILE, _FEATURES_FILE = "record.json", "features.safetensors"
@@ -73,6 +75,8 @@ class Record:
     kinds: list[str]
     """Per row, its `row_kind`."""
     names: list[RowName]
+    verdicts: Verdicts = field(default_factory=dict)
+    """Those of the scorer `judge`."""
 
     @classmethod
     def of(cls, features: Features, rows: Rows) -> "Record":
@@ -87,7 +91,13 @@ class Record:
     def take(self, rows: np.ndarray) -> "Record":
         lists = self.references, self.answers, self.kinds, self.names
         taken: list[Any] = [[each[row] for row in rows] for each in lists]
+        taken.append(dict(self.verdicts))
         return Record({view: each[rows] for view, each in self.features.items()}, *taken)
+
+    def keep_verdicts_on(self, outcomes: Sequence["Outcome"], scorer: Scorer) -> None:
+        """Drop the verdicts on answers that are no longer given, such as a purged expert's."""
+        keys = {pair.key for each in outcomes for pair in (each.withheld or each).pairs(scorer)}
+        self.verdicts = {key: each for key, each in self.verdicts.items() if key in keys}
 
     def row(self, number: int) -> Features:
         return {view: rows[number : number + 1] for view, rows in self.features.items()}
@@ -97,6 +107,8 @@ class Record:
 
     def dump_answers(self) -> Files:
         fields = {name: value for name, value in vars(self).items() if name != "features"}
+        if not self.verdicts:
+            del fields["verdicts"]
         return {RECORD_FILE: json.dumps(fields, sort_keys=True).encode()}
 
     @classmethod
@@ -108,6 +120,7 @@ class Record:
             [{key: StoredAnswer(*each) for key, each in row.items()} for row in fields["answers"]],
             fields["kinds"],
             [RowName(*name) for name in fields["names"]],
+            {key: Ruling(*each) for key, each in fields.get("verdicts", {}).items()},
         )
 
 
@@ -128,6 +141,9 @@ class Outcome:
     """The answer that was refused for its low confidence."""
     fields: Mapping[str, float | None] = field(default_factory=dict)
     """For a JSON answer: by path, each leaf's confidence."""
+    is_refusal: bool = False
+    verdicts: Verdicts = field(default_factory=dict, compare=False, repr=False)
+    """Those of its record."""
 
     @property
     def is_out_of_scope(self) -> bool:
@@ -138,9 +154,35 @@ class Outcome:
         return None if self.answer is None else "length" if self.cut else "stop"
 
     def mark(self, scorer: Scorer) -> float:
+        return marks([self], scorer)[0]
+
+    def mark_by_rule(self, scorer: Scorer) -> float:
         if self.is_out_of_scope:
             return float(self.expert is None)
         return 0.0 if self.answer is None else scorer(self.answer, self.references, self.kind)
+
+    def pairs(self, scorer: Scorer) -> list[Pair]:
+        """Return what only the judge can decide: not a refusal, a tool call or an exact match."""
+        if not (scorer.asks_judge and self.answer and self.answer.strip()):
+            return []
+        if self.is_refusal or self.is_out_of_scope or self.mark_by_rule(scorer):
+            return []
+        expert = self.expert or self.nearest
+        return [
+            Pair(self.answer, reference, scorer.domains, expert, self.verdicts)
+            for reference in self.references
+            if not calls_in(reference)
+        ]
+
+
+def marks(outcomes: Sequence[Outcome], scorer: Scorer) -> list[float]:
+    """Return each row's score. The judge gets all of its pairs at once, to ask side by side."""
+    found = [outcome.mark_by_rule(scorer) for outcome in outcomes]
+    pairs = [(row, pair) for row, each in enumerate(outcomes) for pair in each.pairs(scorer)]
+    verdicts = judge_in_use().decide([pair for _, pair in pairs]) if scorer.asks_judge else []
+    for (row, _), is_right in zip(pairs, verdicts, strict=True):
+        found[row] = max(found[row], float(is_right))
+    return found
 
 
 class HeldOut(BaseModel, frozen=True):
@@ -207,7 +249,7 @@ class Score(BaseModel, frozen=True):
 
         def accuracy(rows: Sequence[Outcome], by: Scorer = scorer) -> float | None:
             is_scored = rows and unanswered < len(outcomes)
-            return 100 * sum(row.mark(by) for row in rows) / len(rows) if is_scored else None
+            return 100 * sum(marks(rows, by)) / len(rows) if is_scored else None
 
         own = [outcome for outcome in outcomes if not outcome.is_out_of_scope]
         strangers = [outcome for outcome in outcomes if outcome.is_out_of_scope]
@@ -225,7 +267,7 @@ class Score(BaseModel, frozen=True):
             wholly_right=100 * fmean(o.mark(scorer) == 1 for o in outcomes) if by_field else None,
             unanswered=unanswered,
             traffic=dict(traffic.most_common()),
-            strict=accuracy(outcomes, Scorer()) if scorer.is_loose else None,
+            strict=accuracy(outcomes, Scorer()) if scorer.is_loose or scorer.asks_judge else None,
             commonest=commonest_accuracy([outcome.references for outcome in outcomes], scorer),
             cut=sum(outcome.cut for outcome in outcomes),
         )

@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from cfr_ray.config.settings import DataSettings
 from cfr_ray.data.call_text import calls_in
@@ -55,10 +55,17 @@ class Scorer:
 
     name: str = "exact"
     tolerance: float = 0.0
+    domains: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    """Whose rows it scores. The judge needs this, to keep a barred domain from the teacher."""
 
     @classmethod
-    def of(cls, data: DataSettings) -> "Scorer":
-        return cls(data.scorer, data.tolerance)
+    def of(cls, data: DataSettings, *domains: str) -> "Scorer":
+        return cls(data.scorer, data.tolerance, domains)
+
+    @property
+    def asks_judge(self) -> bool:
+        """If so, a call gives only the exact match, and `record.marks` adds the verdicts."""
+        return self.name == "judge"
 
     @property
     def is_loose(self) -> bool:

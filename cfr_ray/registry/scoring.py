@@ -46,11 +46,22 @@ def _outcome(record: Record, expert_set: ExpertSet, row: int, route: Route) -> O
     confidence = None if chance is None else chance * route.certainty
     references, kind = record.references[row], record.kinds[row]
     given = Outcome(
-        route.expert, answer, references, kind, route.nearest, confidence, cut, fields=fields
+        route.expert,
+        answer,
+        references,
+        kind,
+        route.nearest,
+        confidence,
+        cut,
+        fields=fields,
+        is_refusal=not (readout.head or expert_set.needs_backbone(route)),
+        verdicts=record.verdicts,
     )
     if answer is None or route.expert is None:
         return given
-    refused = Outcome(None, expert_set.router.settings.fallback, references, kind, route.expert)
+    refused = Outcome(
+        None, expert_set.router.settings.fallback, references, kind, route.expert, is_refusal=True
+    )
     if answer == OUT_OF_SCOPE:
         return refused
     is_unsure = (confidence or 0) < expert_set.min_confidence(route)
@@ -86,7 +97,7 @@ def scorer_of(domain: Domain, requested: RequestedSettings | None = None) -> Sco
     asked = requested.scoring(domain.name) if requested else {}
     stored = domain.tests[-1].data if domain.tests else domain.trainings[-1].settings.data
     data = DataSettings(**stored.model_dump() | asked)
-    return Scorer.of(data)
+    return Scorer.of(data, domain.name, *domain.parts)
 
 
 def rescored(reader: ReleaseReader, release: Release, requested: RequestedSettings) -> Release:

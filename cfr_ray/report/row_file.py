@@ -10,7 +10,7 @@ from cfr_ray.config.requested import RequestedSettings
 from cfr_ray.data.location import Location
 from cfr_ray.data.rows import Rows
 from cfr_ray.errors import InputError
-from cfr_ray.evaluation.record import Outcome, RowName
+from cfr_ray.evaluation.record import Outcome, RowName, marks
 from cfr_ray.evaluation.scorers import Scorer
 from cfr_ray.registry.manifest import Release
 from cfr_ray.registry.scoring import scored_tests
@@ -45,9 +45,10 @@ class RowFile:
         rows: Rows | None,
     ) -> None:
         questions = [sample.question for sample in rows] if rows else [None] * len(names)
-        for name, outcome, question in zip(names, outcomes, questions, strict=True):
+        scores = marks(outcomes, scorer)
+        for name, outcome, question, score in zip(names, outcomes, questions, scores, strict=True):
             asked = name.id, domain, question, one_or_all(outcome.references)
-            given = outcome.answer, outcome.expert, outcome.confidence, outcome.mark(scorer)
+            given = outcome.answer, outcome.expert, outcome.confidence, score
             values = *asked, *given, name.place, list(name.images), outcome.finish_reason
             self.lines.append(dict(zip(_COLUMNS, values, strict=True)))
             if outcome.fields and self.out.suffix == ".jsonl":

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from cfr_ray.data.rows import Rows
+from cfr_ray.errors import NoJudgeError, TeacherError
 from cfr_ray.evaluation.record import Score
 from cfr_ray.registry.manifest import Domain, Part, Release
 from cfr_ray.registry.scoring import outcomes, scorer_of
@@ -20,8 +21,12 @@ def assess(
     encoded: Mapping[str, EncodedRows | Rows],
     *,
     generate: bool,
+    may_skip_judge: bool = False,
 ) -> tuple[Domain, ...]:
-    """Return the domains with their scores. `encoded` holds test sets at hand, by checksum."""
+    """Return the domains with their scores. `encoded` holds test sets at hand, by checksum.
+
+    With `may_skip_judge`, a domain whose answers cannot be judged now is left with no score.
+    """
     expert_set, tests, routes = draft.expert_set(), {}, {}
     for domain in draft.manifest.domains:
         tests[domain.name] = [
@@ -40,18 +45,26 @@ def assess(
         answer_lacking(context, draft.manifest.settings, expert_set, list(routes))
 
     def scored(domain: Domain) -> Domain:
-        stored, found = [], {}
-        for test, old in zip(tests[domain.name], domain.tests, strict=True):
-            answers = draft.artifacts.write(test.record.dump_answers())
-            stored.append(old.model_copy(update={"answers": answers}))
-            found[old.checksum] = outcomes(test.record, expert_set, routes[test])
+        scorer, pairs = scorer_of(domain), [*zip(tests[domain.name], domain.tests, strict=True)]
+        found = {old.checksum: outcomes(t.record, expert_set, routes[t]) for t, old in pairs}
 
         def score(checksums: Iterable[str]) -> Score | None:
             own = [outcome for checksum in checksums for outcome in found[checksum]]
-            return Score.of(domain.name, own, scorer_of(domain)) if own else None
+            try:
+                return Score.of(domain.name, own, scorer) if own else None
+            except (NoJudgeError, TeacherError):
+                if not may_skip_judge:
+                    raise
+                context.progress.warn([f"{domain.name} is not scored, for want of the judge."])
+                return None
 
+        whole, stored = score(found), []
         parts = {n: Part(tests=p.tests, score=score(p.tests)) for n, p in domain.parts.items()}
-        changes = {"tests": tuple(stored), "score": score(found), "parts": parts}
+        for test, old in pairs:
+            test.record.keep_verdicts_on(found[old.checksum], scorer)
+            answers = draft.artifacts.write(test.record.dump_answers())
+            stored.append(old.model_copy(update={"answers": answers}))
+        changes = {"tests": tuple(stored), "score": whole, "parts": parts}
         return domain.model_copy(update=changes)
 
     return tuple(scored(domain) if domain.tests else domain for domain in draft.manifest.domains)

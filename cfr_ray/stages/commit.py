@@ -116,7 +116,14 @@ def solved(context: Context, registry: Registry, change: Change) -> Release:
 def _assessed(context: Context, registry: Registry, change: Change) -> Release:
     """The draft with each domain's scores, and a new row of the metric matrix."""
     draft = solved(context, registry, change)
-    domains = assess(context, draft, change.base, change.encoded_tests, generate=change.generate)
+    domains = assess(
+        context,
+        draft,
+        change.base,
+        change.encoded_tests,
+        generate=change.generate,
+        may_skip_judge=bool(change.aliases),
+    )
     accuracy = {domain.name: domain.score.accuracy if domain.score else None for domain in domains}
     before = change.base.stages if change.base else ()
     earlier = [

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from cfr_ray.evaluation.record import Outcome, RowName
+from cfr_ray.evaluation.record import Outcome, RowName, marks
 from cfr_ray.evaluation.scorers import Scorer
 from cfr_ray.registry.manifest import Release
 from cfr_ray.registry.scoring import outcomes, scored_tests
@@ -21,13 +21,13 @@ def unfixed(
     routes = expert_set.route_as_for(name, given.record.features)
     given.want(expert_set, routes)
     answer_lacking(context, settings, expert_set, [given])
-    scorer = Scorer.of(settings.data)
-    found = zip(given.record.names, outcomes(given.record, expert_set, routes), strict=True)
-
-    def is_fixed(outcome: Outcome) -> bool:
-        return outcome.mark(scorer) == 1 and (outcome.is_out_of_scope or outcome.expert == name)
-
-    return [(row, outcome) for row, outcome in found if not is_fixed(outcome)]
+    scorer = Scorer.of(settings.data, name)
+    found = outcomes(given.record, expert_set, routes)
+    return [
+        (row, outcome)
+        for row, outcome, mark in zip(given.record.names, found, marks(found, scorer), strict=True)
+        if not (mark == 1 and (outcome.is_out_of_scope or outcome.expert == name))
+    ]
 
 
 def tally(

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from cfr_ray.config.settings import Settings
+from cfr_ray.data.labels import OUT_OF_SCOPE
 from cfr_ray.data.rows import Rows
 from cfr_ray.data.weights import Weights
-from cfr_ray.evaluation.record import Record
+from cfr_ray.evaluation.record import Outcome, Record, marks
 from cfr_ray.evaluation.scorers import Scorer, best_match
 from cfr_ray.extraction.leaves import spelled
 from cfr_ray.heads.calibration import log_odds
@@ -47,14 +48,20 @@ def validate(
         {name: readout},
         longest_answers={name: int(encoded.index["targets"].max())},
     )
-    record, scorer = Record.of({}, rows), Scorer.of(settings.data)
+    record, scorer = Record.of({}, rows), Scorer.of(settings.data, name)
     test = TestSet(record, lambda: encoded)
     test.want(alone, [Route({name: 1.0}, {}, 0.0)] * len(rows))
     answer_lacking(context, settings, alone, [test], f"{name}: validating")
     answers = [answer for row in record.answers for answer in row.values()]
-    marks = map(scorer, (readout.shown(e.text) for e in answers), record.references, record.kinds)
+    texts = [readout.shown(answer.text) for answer in answers]
+    found = [
+        Outcome(None if text == OUT_OF_SCOPE else name, text, references, kind)
+        for text, references, kind in zip(texts, record.references, record.kinds, strict=True)
+    ]
     evidence, fields = [log_odds(each.log_chance or 0) for each in answers], []
     for answer, references in zip(answers, record.references, strict=True):
         if answer.fields and (match := best_match(answer.text, references)):
             fields += [(right, answer.fields[spelled(path)]) for path, right in match.given.items()]
-    return Validated(np.array([*marks]), np.array(evidence), *np.reshape(fields, (-1, 2)).T)
+    return Validated(
+        np.array(marks(found, scorer)), np.array(evidence), *np.reshape(fields, (-1, 2)).T
+    )

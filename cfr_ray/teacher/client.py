@@ -2,14 +2,11 @@
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
-from concurrent.futures import Future
-from contextlib import asynccontextmanager, contextmanager
-from functools import partial
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
 from typing import Any
 
 import openai
-from anyio.from_thread import start_blocking_portal
 
 from cfr_ray.errors import TeacherError
 from cfr_ray.teacher.budget import Budget
@@ -140,17 +137,3 @@ class TeacherClient:
         text = str((error.get("message", error) if isinstance(error, dict) else error) or "")
         text = text.replace(self._key, "[key]") if self._key else text
         return " ".join(text.split())[:_LONGEST_MESSAGE]
-
-
-Submit = Callable[[Json], Future[Json]]
-
-
-@contextmanager
-def blocking_client(endpoint: Endpoint) -> Iterator[Submit]:
-    """Yield a function that starts a chat request and returns its future, for code with no loop."""
-    with start_blocking_portal() as portal:
-        client = TeacherClient(endpoint)
-        try:
-            yield partial(portal.start_task_soon, client.complete)
-        finally:
-            portal.call(client.close)

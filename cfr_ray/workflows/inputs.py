@@ -60,6 +60,13 @@ class Inputs(ExitStack):
         return self.enter_context(temporary_folder())
 
 
+def is_named_as(data: Data, name: str) -> bool:
+    """Return whether the caller gave this name, as `NAME=DATA` or `{"name": rows}`."""
+    if isinstance(data, str):
+        return data.startswith(f"{name}=")
+    return isinstance(data, Mapping) and not are_splits(data)
+
+
 def _named(data: Any, *, paths: bool = True) -> Iterator[tuple[str, Any]]:
     if isinstance(data, str | os.PathLike):
         yield split_argument(data)

@@ -12,6 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from cfr_ray.config.command_line import cfr_command
 from cfr_ray.config.requested import RequestedSettings
 from cfr_ray.config.settings import Settings
 from cfr_ray.data.job_folder import refuse_temporary
@@ -74,7 +75,8 @@ class _PredictShard:
                 lines[-1] |= {} if self.route_only else {"score": float(answer.expert is None)}
             elif sample.answers and answer.answer is not None:
                 scorer = self.scorers[answer.expert]
-                lines[-1]["score"] = scorer(answer.answer, sample.answers, row_kind(sample))
+                if not scorer.asks_judge:
+                    lines[-1]["score"] = scorer(answer.answer, sample.answers, row_kind(sample))
         return lines
 
 
@@ -134,11 +136,17 @@ class Predictor:
                     size = Size(len(rows), rows.distinct_images)
                     settings = executor.without_backbone(settings, size)
                 offsets = _spool_answers(context, settings, rows, answer, lines)
-            warned = 0
+            warned = unscored = 0
             for offset in offsets:
                 lines.seek(int(offset))
                 yield (line := json.loads(lines.readline()))
                 warned += "warnings" in line
+                unscored += "reference" in line and "score" not in line and not route_only
+        if unscored and any(scorer.asks_judge for scorer in self._scorers().values()):
+            command = cfr_command("evaluate", "NAME=DATA", "--teacher", "URL")
+            self.progress.warn(
+                [f"{unscored:,} rows have no score. To ask the judge, run: {command}"]
+            )
         if warned:
             self.progress.warn([f"{warned:,} of the answers have `warnings`."])
 

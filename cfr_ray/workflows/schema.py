@@ -34,6 +34,17 @@ def constraint_of(schema: Schema) -> Constraint | None:
     return constraint
 
 
+def schema_of(schema: Schema) -> dict[str, Any] | None:
+    """Return the schema itself, for a teacher, which may enforce more of it than we can."""
+    try:
+        found = None if schema is None else _unwrapped(_read(schema))
+    except InputError as error:
+        raise InputError(f"{schema}: {error}") from None
+    if found is None or isinstance(found, dict):
+        return found
+    raise InputError(f'{schema}: a JSON schema is an object, such as {{"type": "string"}}.')
+
+
 def _read(schema: Schema) -> object:
     if not isinstance(schema, str | os.PathLike):
         return schema.model_json_schema() if isinstance(schema, type) else dict(schema or {})

@@ -26,7 +26,9 @@ COLUMNS = {"image": "file"}
 ANSWER_KEYS = ("folder", label_files.KEY)
 
 
-def folder_rows(root: Location, columns: Columns, *, answer: str) -> Iterator[Numbered]:
+def folder_rows(
+    root: Location, columns: Columns, *, answer: str, needs_answers: bool
+) -> Iterator[Numbered]:
     """A row for each image. `answer` is the value of `data.columns.answer`, or empty."""
     images: list[str] = []
     others: list[str] = []
@@ -55,7 +57,11 @@ def folder_rows(root: Location, columns: Columns, *, answer: str) -> Iterator[Nu
         "files that are neither an image nor its label" if labels else "files that are not images"
     )
     yield from ((0, Unread(what, path)) for path in others if path not in used)
-    yield from _labelled_rows(root, images, labels, columns) if labels else _class_rows(images)
+    rows = _labelled_rows(root, images, labels, columns) if labels else _class_rows(images)
+    for number, row in rows:
+        if isinstance(row, DataError) and str(row).startswith(NO_ANSWER) and not needs_answers:
+            row = _fields(path := images[int(number) - 1], folders_of(path))
+        yield number, row
 
 
 def _classes(images: list[str]) -> set[str]:

@@ -6,8 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from cfr_ray.data import sample
 from cfr_ray.data.call_text import OPENING, calls_in
 from cfr_ray.data.fields.values import text_of
+from cfr_ray.data.messages import message_of
 from cfr_ray.errors import DataError
 from cfr_ray.feedback.inbox.cases import Case
 from cfr_ray.feedback.log.lines import Call, LoggedRequest, Turn
@@ -90,17 +92,5 @@ def _paths(request: LoggedRequest) -> list[str]:
 
 
 def _message(turn: Turn, paths: Iterator[str]) -> Json:
-    message: Json = {"role": turn.role, "content": turn.text}
-    if None in turn.parts:
-        message["content"] = [
-            {"type": "image_url", "image_url": {"url": next(paths)}}
-            if part is None
-            else {"type": "text", "text": part}
-            for part in turn.parts
-        ]
-    if turn.calls:
-        message["tool_calls"] = [
-            {"id": c.id, "type": "function", "function": {"name": c.name, "arguments": c.arguments}}
-            for c in turn.calls
-        ]
-    return message | ({"tool_call_id": turn.call_id} if turn.call_id else {})
+    calls = tuple(sample.ToolCall(**dict(call)) for call in turn.calls)
+    return message_of(sample.Turn(turn.role, turn.parts, calls=calls, call_id=turn.call_id), paths)

@@ -1,15 +1,10 @@
 """A routed request as the body that vLLM takes."""
 
-import base64
 import hashlib
-import io
 import json
-from contextlib import suppress
 from typing import Any
 
-from PIL import ExifTags, Image
-
-from cfr_ray.data.images import Picture
+from cfr_ray.data.image_uris import data_uri
 from cfr_ray.data.sample import Sample
 from cfr_ray.extraction.schema import for_input
 from cfr_ray.inference.request import Request
@@ -96,7 +91,7 @@ def _prompt(sample: Sample, made: Generation, prompter: Prompter) -> Json:
     messages, tools, changed = prompter.server_messages(sample)
     if changed:
         made.warnings.append("Control tokens in the text got a zero-width space, to stay text.")
-    urls = (_data_uri(each, prompter.shaped(each.load())) for each in sample.images)
+    urls = (data_uri(each, prompter.shaped(each.load())) for each in sample.images)
     for content in (each["content"] for each in messages if isinstance(each["content"], list)):
         for part in (part for part in content if part["type"] == "image"):
             url = next(urls)
@@ -128,21 +123,3 @@ def _prompt(sample: Sample, made: Generation, prompter: Prompter) -> Json:
         "tool_choice": choice,
         "parallel_tool_calls": sampling.several_calls,
     }
-
-
-def _data_uri(picture: Picture, image: Image.Image) -> str:
-    """The image as our engine has it: its own file if that needed no change, or else a PNG."""
-    data, kind = None, "PNG"
-    with suppress(OSError):
-        own = Image.open(io.BytesIO(picture.data or b""), formats=("JPEG", "PNG"))
-        is_plain = own.mode == "RGB" and not own.has_transparency_data
-        if (
-            is_plain
-            and own.size == image.size
-            and own.getexif().get(ExifTags.Base.Orientation, 1) == 1
-        ):
-            data, kind = picture.data, str(own.format).replace("MPO", "JPEG")
-    if data is None:
-        image.save(file := io.BytesIO(), "PNG", compress_level=1)
-        data = file.getvalue()
-    return f"data:image/{kind.lower()};base64,{base64.b64encode(data).decode()}"

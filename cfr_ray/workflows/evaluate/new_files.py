@@ -63,7 +63,7 @@ def evaluate_files(
                 scorers[name] = scorer_of(known, requested)
             else:
                 own = with_fields_scorer(own, ObjectAnswers.of(rows[name]), requested, name)
-                scorers[name] = Scorer.of(own.data)
+                scorers[name] = Scorer.of(own.data, name)
             empty = [f"{files.location}: has no rows with answers.", *checker.warnings]
             found = checker.problems.texts() or empty * (not len(rows[name]))
             problems += [for_domain(text, name, located) for text in found]
@@ -98,4 +98,5 @@ def evaluate_files(
     stage = Stage(release=release.number, learned=None, accuracy=accuracy)
     limits = {name: confidence_limits(answered[name], scorers[name]) for name in tests}
     more = {"limits": limits, "warnings": warnings, "rows": row_file and str(row_file.out)}
+    more["model_labelled"] = {n: r.model_labelled for n, r in rows.items() if r.model_labelled}
     return summarise(release.number, [stage], scores).model_copy(update=more)

@@ -22,7 +22,9 @@ def evaluate_stored(
 ) -> Evaluation:
     domains = release.manifest.domains
     requested.refuse_other_domains([domain.name for domain in domains])
-    scored = rescored(reader, release, requested) if requested.overrides else release
+    lacks_score = any(domain.tests and domain.score is None for domain in domains)
+    asks_again = requested.overrides or (lacks_score and not release.is_export)
+    scored = rescored(reader, release, requested) if asks_again else release
     evaluation = evaluation_of(scored)
     if not release.is_export:  # An export has no test records.
         evaluation = evaluation.model_copy(update={"limits": _limits(release, requested)})

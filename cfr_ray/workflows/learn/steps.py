@@ -9,6 +9,7 @@ from operator import add
 from cfr_ray.config.command_line import cfr_command
 from cfr_ray.data.fields.usage import Usage
 from cfr_ray.data.sources import DomainFiles
+from cfr_ray.evaluation.verdicts import judge_in_use
 from cfr_ray.registry.champions import finish_interrupted
 from cfr_ray.registry.damage import is_damaged
 from cfr_ray.registry.manifest import Domain, Release
@@ -70,6 +71,8 @@ def learn(
         job = Job(Context(executor, scratch, progress), registry, call, flags, cache)
         job, domains = _check(job, located)
         left = _not_yet_learned(job, domains)
+        for domain in (each for each in left if each.settings.data.scorer == "judge"):
+            judge_in_use().require(domain.name)
         # Another run of the same domain would share its checkpoints, so wait for that to end.
         for name in sorted(domain.name for domain in left):
             lock = exclusive(registry.home, f"domain-{registry.agent}.{name}")

@@ -9,6 +9,7 @@ from cfr_ray.registry.history import live_releases
 from cfr_ray.registry.manifest import Domain, Release
 from cfr_ray.registry.origin import related_agents
 from cfr_ray.registry.store import Registry
+from cfr_ray.registry.teacher_files import verdicts_of
 from cfr_ray.registry.tracking import DOMAIN_TAG, release_runs
 from cfr_ray.runtime.cache import caches_of
 
@@ -86,6 +87,7 @@ def derived_experts(registry: Registry, name: str, held_in: Collection[int]) -> 
 
 def clear_caches(registry: Registry, name: str, releases: list[Release]) -> list[str]:
     """Delete the domain's checkpoints and all kept results. List what could not be deleted."""
+    verdicts_of(registry.home, registry.agent).path.unlink(missing_ok=True)
     left = []
     for cache in caches_of(registry.home, registry.agent, releases):
         try:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable
 
 from cfr_ray.config.settings import Settings
+from cfr_ray.config.values import with_values
 from cfr_ray.data.advice import for_domain
 from cfr_ray.errors import DataError, InputError, NotFoundError
 from cfr_ray.registry.champions import finish_interrupted
@@ -17,6 +18,7 @@ from cfr_ray.runtime.executor import Context, Executor
 from cfr_ray.runtime.locks import changing, exclusive
 from cfr_ray.runtime.progress import Progress
 from cfr_ray.stages.commit import Change
+from cfr_ray.teacher.endpoint import barred
 from cfr_ray.workflows.learn.flags import LearnFlags
 from cfr_ray.workflows.learn.steps import LearnResult, learn
 from cfr_ray.workflows.revise import apply
@@ -68,7 +70,7 @@ class _UpgradeSteps:
                 "Name a new one."
             )
         self._settings = UpgradeSettings(
-            old.manifest.defaults, begun, request.settings, executor.has_gpu
+            _with_merged_bars(old), begun, request.settings, executor.has_gpu
         )
         self.plans = [
             DomainPlan(
@@ -192,3 +194,13 @@ def _refuse_other_names(release: Release, request: UpgradeRequest) -> None:
         if name in given and name in request.without:
             raise InputError(f"{name} has both data and --without. Give one of them.")
     request.settings.refuse_other_domains(names)
+
+
+def _with_merged_bars(old: Release) -> Settings:
+    """Return the old defaults. The new agent knows no merged name, so it bars what holds one."""
+    manifest, teacher = old.manifest, old.manifest.defaults.teacher
+    holders = [d.name for d in manifest.domains if d.parts]
+    names = [name for name in holders if barred(teacher, name, manifest.merged_into)]
+    return with_values(
+        manifest.defaults, {"teacher.barred": [*dict.fromkeys([*teacher.barred, *names])]}
+    )
