@@ -13,6 +13,7 @@ applications:
       release: champion
       # upstream: http://vllm:8000   Let that vLLM server generate.
       # learn: true   Take fine-tuning jobs. The agent must have a release.
+      # teacher: https://api.example.com/v1   With `log`, and `teacher.model` under `set`.
       set:
         serve.min_replicas: 1
         serve.max_replicas: 2
