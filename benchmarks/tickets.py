@@ -47,7 +47,7 @@ PATTERNS = {
 GOODS = ("lamp", "chair", "kettle", "mirror", "clock", "vase", "radio", "desk", "camera", "teapot")
 OPENINGS = ("", "Hello, ", "Good morning, ", "Sorry to bother you, but ", "Quick one: ")
 ENDINGS = ("", ". Thanks", ". It is urgent", ". Please reply by email", ". I have written before")
-REPORT_EVERY = 100
+REPORT_EVERY, NEARLY_ALL = 100, 90
 
 
 def tickets() -> list[dict[str, str]]:
@@ -61,12 +61,13 @@ def tickets() -> list[dict[str, str]]:
     return rows
 
 
-def send(url: str, rate: float, share: float, skip: int) -> None:
-    """Send tickets until the server answers this share of them itself."""
-    client, rows = openai.OpenAI(base_url=url, api_key="unused"), tickets()
-    for first in range(skip, len(rows), REPORT_EVERY):
+def send(url: str, rate: float, skip: int, count: int | None) -> None:
+    """Send `count` tickets or, with None, until the server answers nearly all of them itself."""
+    client, rows = openai.OpenAI(base_url=url, api_key="unused"), tickets()[skip:][:count]
+    for first in range(0, len(rows), REPORT_EVERY):
         here = right = 0
-        for row in rows[first : first + REPORT_EVERY]:
+        batch = rows[first : first + REPORT_EVERY]
+        for row in batch:
             due = time.monotonic() + 1 / rate
             reply = client.chat.completions.create(
                 model="tickets",
@@ -79,9 +80,9 @@ def send(url: str, rate: float, share: float, skip: int) -> None:
                 here += 1
                 right += reply.choices[0].message.content == row["answer"]
             time.sleep(max(0, due - time.monotonic()))
-        line = f"Requests {first + 1:,} to {first + REPORT_EVERY:,}: {here} answered here"
+        line = f"Requests {first + 1:,} to {first + len(batch):,}: {here} answered here"
         print(line + (f", {right} of them as the teacher would" if here else ""), flush=True)
-        if here >= share * REPORT_EVERY:
+        if count is None and here >= NEARLY_ALL:
             return
 
 
@@ -94,18 +95,20 @@ def main() -> None:
     sending = commands.add_parser("send")
     sending.add_argument("--url", default="http://127.0.0.1:8000/v1")
     sending.add_argument("--rate", type=float, default=10, help="the most requests a second")
-    sending.add_argument("--until", type=float, default=0.9, help="the share at which to stop")
+    sending.add_argument("--count", type=int, help="by default, until 90%% are answered here")
     sending.add_argument("--skip", type=int, default=0, help="how many tickets to leave out")
     options = parser.parse_args()
     if options.command == "write":
         options.file.write_text("".join(f"{json.dumps(row)}\n" for row in tickets()))
         return
     try:
-        send(options.url, options.rate, options.until, options.skip)
+        send(options.url, options.rate, options.skip, options.count)
     except openai.APIConnectionError:
         raise SystemExit(
             f"Nothing answers at {options.url}. Wait until `cfr serve` says Serving."
         ) from None
+    except openai.APIStatusError as error:
+        raise SystemExit(error.message) from None
 
 
 if __name__ == "__main__":
