@@ -6,8 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import gammaincinv
 
-CERTAINTY = 0.95
-"""The level of the one-sided bound that must reach the promised agreement."""
 _MOST_BANDS, _FEWEST_CHECKS_A_BAND = 25, 20
 
 
@@ -42,9 +40,10 @@ class Bands:
         band = max(0, int(self.edges.searchsorted(confidence, "right")) - 1)
         return float((self.disagreements[band] + 0.5) / (self.checks[band] + 1))
 
-    def lowest_limit(self, traffic: np.ndarray, promised: float) -> Limit | None:
-        """Return the lowest limit whose bound reaches `promised`, for the confidences in `traffic`.
+    def lowest_limit(self, traffic: np.ndarray, promised: float, level: float) -> Limit | None:
+        """Return the lowest limit whose one-sided bound at `level` reaches `promised`.
 
+        `traffic` has the confidences of recent requests, checked or not.
         Sure answers are seldom checked, so each band is weighted by its share of the traffic.
         The bound is Fay and Feuer's (1997) for such a weighted rate. It allows for one more
         disagreement than was seen, in the band whose checks weigh most.
@@ -56,7 +55,7 @@ class Bands:
             rate = weights @ self.disagreements[lowest:]
             mean = rate + weights.max()
             variance = weights**2 @ self.disagreements[lowest:] + weights.max() ** 2
-            highest_rate = gammaincinv(mean**2 / variance, CERTAINTY) * variance / mean
+            highest_rate = gammaincinv(mean**2 / variance, level) * variance / mean
             if 1 - highest_rate >= promised:
                 return Limit(float(self.edges[lowest]), float(1 - rate), float(1 - highest_rate))
         return None

@@ -18,6 +18,8 @@ from cfr_ray.teacher.surprise import Novelty, Surprise
 
 _CHECKS_KEPT, _REQUESTS_KEPT, _PROMPTS_KEPT = 2000, 1000, 10_000
 _CHECKS_A_REFIT = 10
+_LEVEL, _FIRST_LEVEL = 0.95, 0.99
+"""The levels of the bound. A task with no limit tries again and again, so it needs the higher."""
 
 _TASK_FEARED = 0.08
 """The task's test looks for the teacher to disagree with this share more of our answers."""
@@ -145,6 +147,7 @@ class Promise:
     def state(self) -> dict[str, Any]:
         """Return the evidence as JSON values, for `restore`."""
         return {
+            "limit": self._limit and list(self._limit),
             "checks": [list(check) for check in self._checks],
             "traffic": list(self._traffic),
             "verdicts": list(self._verdicts.items()),
@@ -158,6 +161,7 @@ class Promise:
 
     def restore(self, state: dict[str, Any]) -> None:
         """Take up the evidence that `state` returned. The settings may have changed since."""
+        self._limit = state["limit"] and Limit(*state["limit"])
         self._checks.extend(_Check(*check) for check in state["checks"])
         self._traffic.extend(state["traffic"])
         self._verdicts.update(state["verdicts"])
@@ -205,12 +209,15 @@ class Promise:
         novelty = self._novelty.add(label)
         if is_old_news:
             return
-        if is_evidence and guess.confidence is not None:
-            self._checks.append(_Check(guess.confidence, agreed))
-        if self._usual:
-            usual = self._usual.disagreement(guess.confidence or 0.0)
-            self._test_label(guess, agreed, usual)
-            self._test_task(guess, agreed, usual if agreed else min(usual, novelty))
+        if guess.confidence is not None:
+            if is_evidence:
+                self._checks.append(_Check(guess.confidence, agreed))
+            if self._usual:
+                usual = self._usual.disagreement(guess.confidence)
+                self._test_label(guess, agreed, usual)
+                self._test_task(guess, agreed, usual if agreed else min(usual, novelty))
+        elif novelty < 1 and not agreed:
+            self._test_task(guess, agreed, novelty)
         self._checks_without_limit = 0 if self._limit else self._checks_without_limit + 1
         self._checks_since_refit += 1
         if self._checks_since_refit >= _CHECKS_A_REFIT:
@@ -241,10 +248,12 @@ class Promise:
     def _refit(self) -> None:
         self._checks_since_refit = 0
         if not self._checks:
+            self._limit = None
             return
         confidences, agreed = np.array(self._checks).T
         bands = Bands.of(confidences, agreed.astype(bool))
-        self._limit = bands.lowest_limit(np.array(self._traffic), self.agreement)
+        level = _LEVEL if self._limit else _FIRST_LEVEL
+        self._limit = bands.lowest_limit(np.array(self._traffic), self.agreement, level)
         if self._limit:
             self._usual = bands
         elif self._checks_without_limit > _CHECKS_AFTER_ALARM:
