@@ -14,9 +14,10 @@ from typing import Any, Literal, Protocol
 from cfr_ray.runtime.process import if_killed
 from cfr_ray.serving.jobs.records import Job
 from cfr_ray.serving.jobs.store import JobStore
+from cfr_ray.teacher.endpoint import KEY_VARIABLE, Endpoint
 
 Step = Literal["check", "learn"]
-_KEYS = ("CFR_API_KEY", "CFR_TEACHER_KEY", "CFR_UPSTREAM_KEY", "OPENAI_API_KEY")
+_KEYS = ("CFR_API_KEY", "CFR_UPSTREAM_KEY", "OPENAI_API_KEY")
 _RAY_POLL_SECONDS = 1
 
 
@@ -32,13 +33,15 @@ class Runner(Protocol):
         """Start the step, or join it if it has outlasted an earlier server."""
 
 
-def without_keys(environment: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in environment.items() if name not in _KEYS}
+def _withheld_keys(teacher: Endpoint | None) -> tuple[str, ...]:
+    """A job may ask the server's teacher, but only as the scorer `judge`."""
+    return _KEYS if teacher else (*_KEYS, KEY_VARIABLE)
 
 
-def _command(store: JobStore, job: Job, step: Step) -> list[str]:
+def _command(store: JobStore, job: Job, step: Step, teacher: Endpoint | None) -> list[str]:
     module = [sys.executable, "-m", "cfr_ray.workflows.job"]
-    return [*module, step, str(store.home.folder), store.agent, job.id]
+    judge = [teacher.url, teacher.settings.model_dump_json()] if teacher else []
+    return [*module, step, str(store.home.folder), store.agent, job.id, *judge]
 
 
 def _tracking(store: JobStore) -> dict[str, str]:
@@ -49,14 +52,15 @@ def _tracking(store: JobStore) -> dict[str, str]:
 class InOwnProcess:
     """The process ends with the server, and the next server resumes its job."""
 
-    def __init__(self, environment: Mapping[str, str]) -> None:
-        self._environment = without_keys(environment)
+    def __init__(self, environment: Mapping[str, str], teacher: Endpoint | None = None) -> None:
+        withheld, self._teacher = _withheld_keys(teacher), teacher
+        self._environment = {k: value for k, value in environment.items() if k not in withheld}
 
     @contextmanager
     def start(self, store: JobStore, job: Job, step: Step) -> Iterator[Running]:
         with store.output(job.id).open("ab") as output:
             process = subprocess.Popen(
-                _command(store, job, step),
+                _command(store, job, step, self._teacher),
                 env=self._environment | _tracking(store),
                 stdin=subprocess.DEVNULL,
                 stdout=output,
@@ -79,6 +83,9 @@ class InOwnProcess:
 class AsRayJob:
     """The Ray job goes on while the server is away. Its driver is on the head, like the ingress."""
 
+    def __init__(self, teacher: Endpoint | None = None) -> None:
+        self._teacher = teacher
+
     @contextmanager
     def start(self, store: JobStore, job: Job, step: Step) -> Iterator[Running]:
         import ray
@@ -90,9 +97,9 @@ class AsRayJob:
         if name not in {each.submission_id for each in client.list_jobs()}:
             runtime: dict[str, Any] = dict(context.runtime_env)
             # The nodes have the keys in their own environment, so leaving them out is not enough.
-            blank = dict.fromkeys(_KEYS, "")
+            blank = dict.fromkeys(_withheld_keys(self._teacher), "")
             runtime["env_vars"] = runtime.get("env_vars", {}) | blank | _tracking(store)
-            command = shlex.join(_command(store, job, step))
+            command = shlex.join(_command(store, job, step, self._teacher))
             client.submit_job(entrypoint=command, submission_id=name, runtime_env=runtime)
 
         def is_alive() -> bool:

@@ -20,6 +20,7 @@ from cfr_ray.serving.jobs.records import Ending, Failure, Job, Outcome
 from cfr_ray.serving.jobs.runners import Step
 from cfr_ray.serving.jobs.store import JobStore
 from cfr_ray.serving.jobs.supervisor import is_made_by
+from cfr_ray.teacher.endpoint import Endpoint
 from cfr_ray.workflows.call_settings import CallSettings, with_known_reading
 from cfr_ray.workflows.job.events import JobProgress
 from cfr_ray.workflows.job.gpu_sharing import when_it_fits
@@ -35,7 +36,7 @@ _TESTS_ARE_GONE = (
 )
 
 
-def run_step(store: JobStore, identity: str, step: Step) -> None:
+def run_step(store: JobStore, identity: str, step: Step, teacher: Endpoint | None = None) -> None:
     """Run a step and store its ending. Running it again after a kill learns nothing twice."""
     job, registry = store.get(identity), Registry(store.home, store.agent)
     head = registry.release(CHALLENGER)
