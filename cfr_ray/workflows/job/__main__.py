@@ -1,4 +1,4 @@
-"""`python -m cfr_ray.workflows.job STEP HOME AGENT JOB [TEACHER SETTINGS]`, as a queue starts it."""
+"""`python -m cfr_ray.workflows.job STEP HOME AGENT JOB [URL SETTINGS]`, as a queue starts it."""
 
 import gc
 import os

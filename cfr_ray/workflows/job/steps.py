@@ -11,6 +11,7 @@ from cfr_ray.data.location import Location
 from cfr_ray.data.rows import Rows
 from cfr_ray.data.sources import DomainFiles
 from cfr_ray.errors import CfrError
+from cfr_ray.evaluation.verdicts import judged_by
 from cfr_ray.registry.history import end_wait
 from cfr_ray.registry.manifest import Domain, Release
 from cfr_ray.registry.store import CHALLENGER, CHAMPION, Registry
@@ -24,6 +25,7 @@ from cfr_ray.teacher.endpoint import Endpoint
 from cfr_ray.workflows.call_settings import CallSettings, with_known_reading
 from cfr_ray.workflows.job.events import JobProgress
 from cfr_ray.workflows.job.gpu_sharing import when_it_fits
+from cfr_ray.workflows.job.judging import judge_for
 from cfr_ray.workflows.job.old_lessons import end_old_lessons
 from cfr_ray.workflows.learn.flags import LearnFlags
 from cfr_ray.workflows.learn.lesson import TakenRows, learn_lesson
@@ -48,7 +50,8 @@ def run_step(store: JobStore, identity: str, step: Step, teacher: Endpoint | Non
                 ending = _check(store, job, head)
             else:
                 job = _with_test_rows(store, job, head, progress)
-                ending = _learn(store, job, registry, progress)
+                with judged_by(judge_for(job, registry, head, teacher, progress)):
+                    ending = _learn(store, job, registry, progress)
     except CfrError as error:
         traceback.print_exc()
         ending = Ending(error=progress.failure(error))

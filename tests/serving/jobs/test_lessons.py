@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.stand_in_teacher import StandInTeacher
 from cfr_ray import Agent
 from cfr_ray.feedback.log.lines import models_digest
 from cfr_ray.feedback.log.users import user_hash
@@ -17,8 +18,9 @@ from cfr_ray.registry.store import Registry
 from cfr_ray.serving.jobs.records import JobRequest
 from cfr_ray.workflows.job import old_lessons
 from tests import tiny
-from tests.serving.jobs.taught import TaughtLog, learn_from, queue_of
+from tests.serving.jobs.taught import PACE, TaughtLog, learn_from, queue_of
 from tests.serving.jobs.uploads import BANK, chat, jsonl, labelled
+from tests.serving.local import serving
 
 
 @pytest.fixture(autouse=True)
@@ -112,6 +114,24 @@ def test_a_persons_rows_stay_and_an_erased_persons_rows_are_found(empty, tmp_pat
     assert learned(empty, log, changed) == 1
     assert taught_answers(empty) == {"card": 13, "balance": 13, "loan": 13}
     assert empty.status().domains[0].model_labelled == 24
+
+
+def test_a_server_learns_a_new_task_and_a_correction_of_its_teacher(empty, tmp_path):
+    answers = {text.format(n): label for label, text in BANK.items() for n in range(8)}
+    options = {"log": str(tmp_path / "log"), "poll_seconds": 0.1}
+    with (
+        StandInTeacher(answers) as teacher,
+        serving(empty, teacher=teacher.url, **options) as server,
+    ):
+        server.learner.pace, create = PACE, server.openai.chat.completions.create
+        replies = [create(model="gpt-4.1-mini", messages=tiny.user(text)) for text in answers]
+        server.log.writer.flush(60)
+        server.learner.catch_up()
+        server.http.post("/v1/feedback", json={"id": replies[0].id, "answer": "stolen"})
+        server.learner.catch_up()
+        assert server.http.get("/v1/inbox").json()["learned"] == 1
+    expected = {"card": 7, "balance": 8, "loan": 8, "stolen": 1}
+    assert taught_answers(empty, replies[0].cfr["task"]) == expected
 
 
 @pytest.fixture
