@@ -126,6 +126,14 @@ class Request:
             warnings=[*self.warnings, *(made.warnings if made else ()), *self._doubts(self.route)],
         )
 
+    def certainty(self) -> float | None:
+        """Return the answer's confidence, even if it was held to the caller's own shape.
+
+        Such an answer's figure is not calibrated. It only ranks answers, for whoever checks them.
+        """
+        assert self.route is not None
+        return self._confidence(self.route, if_constrained=True)
+
     def _doubts(self, route: Route) -> list[str]:
         """Warnings that say why it has no answer, or none to be sure of."""
         doubts = [doubt] if (doubt := self.expert_set.doubt(route)) else []
@@ -241,12 +249,12 @@ class Request:
             return "lora" if self.mix else "base"
         return "base" if self.expert == BASE else self.expert_set.via(route)
 
-    def _confidence(self, route: Route) -> float | None:
+    def _confidence(self, route: Route, *, if_constrained: bool = False) -> float | None:
         if not (made := self.generation) or made.finish_reason in (None, "length"):
             return None
         if found := self._prediction:
             return self._routed(route, self.expert_set.confidence(route, found.lead, found.top))
-        if self.sampling.is_constrained or len(made.mix) > 1:
+        if (self.sampling.is_constrained and not if_constrained) or len(made.mix) > 1:
             return None  # Calibration excluded constrained answers and blends.
         return self._routed(route, self.expert_set.confidence(route, log_odds(made.log_chance)))
 

@@ -71,6 +71,7 @@ class Choice:
             request.routing_seconds,
             is_label=request.expert_set.gives_labels(answer.expert),
             labels=labels,
+            certainty=request.certainty(),
         )
 
     def _probabilities(self, answer: Answer, made: Generation) -> dict[str, float | None]:

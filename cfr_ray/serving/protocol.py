@@ -90,6 +90,8 @@ class Update:
     """Whether the answer is one of a closed set."""
     labels: tuple[str, ...] = ()
     """For `/v1/classify`: all that the candidate knows."""
+    certainty: float | None = None
+    """What a task's promise sets its limit on. See `Request.certainty`."""
 
 
 @dataclass(frozen=True)

@@ -146,7 +146,7 @@ def test_a_broken_stream_ends_in_an_error_and_is_logged_as_unfinished(server):
 @pytest.mark.parametrize(
     "more",
     [
-        {"reasoning_effort": "high"},
+        {"web_search_options": {"search_context_size": "low"}},
         {"messages": tiny.user("word " * 20_000)},
         {"messages": tiny.user(POEM, b"no image")},
     ],
@@ -215,6 +215,25 @@ def test_a_lora_with_no_limit_generates_after_the_caller_has_the_reply(server):
     own = wait_until(lambda: logged(server, reply.id).takeover.own)
     assert (own.answer, own.via) == ("red", "lora")
     assert logged(server, reply.id).takeover.agreed is False
+
+
+def test_an_answer_in_the_callers_own_shape_can_be_taken_over(server, monkeypatch):
+    monkeypatch.setattr(ExpertSet, "confidence", lambda *_: 0.7)  # This LoRA is not calibrated.
+    choice = {"structured_outputs": {"choice": ["red", "green"]}}
+    asking = partial(ask, server, "what colour", tiny.png(), model="colour")
+    reply = asking(extra_body=choice)
+    assert wait_until(lambda: logged(server, reply.id).takeover.own).confidence == 0.7
+    assert asking(extra_body=choice | {"teacher": False}).cfr["confidence"] is None
+
+
+def test_the_teachers_reasoning_effort_does_not_keep_a_task_from_being_learned(server, monkeypatch):
+    reply = ask(server, model="bank", reasoning_effort="low")
+    assert server.teacher.requests[0]["reasoning_effort"] == "low"
+    assert logged(server, reply.id).question == BALANCE
+    with pytest.raises(openai.BadRequestError, match="reasoning_effort"):
+        ask(server, model="bank", reasoning_effort="low", extra_body={"teacher": False})
+    decides(monkeypatch, Action.ANSWER)
+    assert ask(server, model="bank", reasoning_effort="low").cfr["via"] == "head"
 
 
 def test_prose_is_compared_by_the_judge(server, monkeypatch):

@@ -61,8 +61,7 @@ class Case:
         own = self.own
         assert own is not None
         label = own.text.strip() if own.is_label else None
-        confidence, release = own.cfr["confidence"], own.cfr["release"]
-        return Guess(confidence, label, release, self.digest, self.exchange.arrived)
+        return Guess(own.certainty, label, own.cfr["release"], self.digest, self.exchange.arrived)
 
     def logged(self, takeover: lines.Takeover) -> Exchange:
         """Return the exchange for the log. Of a request that we cannot take, it has no prompt."""
@@ -80,7 +79,7 @@ class Case:
         return lines.OwnAnswer(
             answer=own.text.strip(),
             calls=tuple(lines.Call(name=c.name, arguments=c.arguments, id=c.id) for c in own.calls),
-            confidence=own.cfr["confidence"],
+            confidence=own.certainty,
             via=own.cfr["via"],
             release=own.cfr["release"],
         )

@@ -39,6 +39,8 @@ from cfr_ray.teacher.replies import Reply
 
 NO_TASK = "(no task)"
 """The figures count under this name the requests that belong to no task."""
+_TEACHERS_EFFORT = {"reasoning", "reasoning_effort", "thinking", "verbosity"}
+"""Fields that an expert cannot follow, and need not: it learns the answers that they led to."""
 _RELAYS: dict[type[Asking], type[relays.Relay]] = {
     ChatBody: relays.Relay,
     CompletionBody: relays.CompletionRelay,
@@ -223,14 +225,17 @@ class Takeover:
 
 
 def _read(case: Case, content: bytes) -> ApiError | None:
-    """Give the case its body and question, or return the error that a server alone would give."""
+    """Give the case its body and question, and return any error that a server alone would give."""
     try:
         case.body = parse(case.kind, content)
         case.question = asked_by(case.exchange.caller, case.body.question())
     except ApiError as error:
         if case.kind is ClassifyBody:  # The route is ours, so the teacher knows no more of it.
             raise
-        case.obstacle = error.message
+        if error.param in _TEACHERS_EFFORT:
+            _read(case, case.envelope.model_dump_json(exclude=_TEACHERS_EFFORT).encode())
+        else:
+            case.obstacle = error.message
         return error
     return None
 
