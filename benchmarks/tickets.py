@@ -61,9 +61,9 @@ def tickets() -> list[dict[str, str]]:
     return rows
 
 
-def send(url: str, rate: float, skip: int, count: int | None) -> None:
+def send(url: str, rate: float, count: int | None) -> None:
     """Send `count` tickets or, with None, until the server answers nearly all of them itself."""
-    client, rows = openai.OpenAI(base_url=url, api_key="unused"), tickets()[skip:][:count]
+    client, rows = openai.OpenAI(base_url=url, api_key="unused"), tickets()[:count]
     for first in range(0, len(rows), REPORT_EVERY):
         here = right = 0
         batch = rows[first : first + REPORT_EVERY]
@@ -96,13 +96,12 @@ def main() -> None:
     sending.add_argument("--url", default="http://127.0.0.1:8000/v1")
     sending.add_argument("--rate", type=float, default=10, help="the most requests a second")
     sending.add_argument("--count", type=int, help="by default, until 90%% are answered here")
-    sending.add_argument("--skip", type=int, default=0, help="how many tickets to leave out")
     options = parser.parse_args()
     if options.command == "write":
         options.file.write_text("".join(f"{json.dumps(row)}\n" for row in tickets()))
         return
     try:
-        send(options.url, options.rate, options.skip, options.count)
+        send(options.url, options.rate, options.count)
     except openai.APIConnectionError:
         raise SystemExit(
             f"Nothing answers at {options.url}. Wait until `cfr serve` says Serving."

@@ -187,13 +187,17 @@ def test_the_page_chats_with_an_empty_agents_teacher_and_shows_each_task(agent, 
         said = tiny.read_rows(max((tmp_path / "log/feedback").iterdir()))[-1]
         assert (said["answer"], said.get("expert")) == ("other words", None)
 
+        page.goto(f"{server.url}/inbox")
+        page.get_by_role("button", name="Corrections").click()
+        expect(page.locator("#served")).to_have_text("The teacher replied: two words")
+
         history = server.takeover.history
         history.answered(MARKUP, "audit", (90, 10))
         for agreed in (True, True, True, False):
             history.audited(MARKUP, agreed, 0.05)
         for _ in range(3):
             history.answered(MARKUP, "here")
-        page.reload()
+        page.goto(server.url)
         card = page.locator(".task", has_text="bold")
         expect(card.locator("strong")).to_have_text(["75%", "75%", "300"])
         assert card.locator("h3").text_content() == MARKUP
