@@ -126,6 +126,13 @@ def test_label_withholds_the_rows_nearest_to_a_barred_domain(agent, teacher, tmp
     assert "pancakes" not in json.dumps(teacher.requests)
 
 
+def test_evaluate_takes_what_label_wrote_and_counts_its_rows(agent, teacher, tmp_path):
+    teacher.answers = {"I forgot my PIN": SAID["pin"]}
+    done = agent.label([{"question": "I forgot my PIN"}], tmp_path / "o.jsonl", teacher=teacher.url)
+    evaluation = agent.evaluate(f"bank={done.out}")
+    assert (evaluation.matrix, evaluation.model_labelled) == ([[100]], {"bank": 1})
+
+
 def test_predict_gives_no_score_that_only_the_judge_could(agent, bank):
     with pytest.warns(UserWarning, match="4 rows have no score"):
         assert not any("score" in row for row in agent.predict(bank))

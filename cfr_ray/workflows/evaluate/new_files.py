@@ -98,5 +98,6 @@ def evaluate_files(
     stage = Stage(release=release.number, learned=None, accuracy=accuracy)
     limits = {name: confidence_limits(answered[name], scorers[name]) for name in tests}
     more = {"limits": limits, "warnings": warnings, "rows": row_file and str(row_file.out)}
-    more["model_labelled"] = {n: r.model_labelled for n, r in rows.items() if r.model_labelled}
-    return summarise(release.number, [stage], scores).model_copy(update=more)
+    marked = {name: each.model_labelled for name, each in rows.items() if each.model_labelled}
+    summary = summarise(release.number, [stage], scores)
+    return summary.model_copy(update={**more, "model_labelled": marked})
