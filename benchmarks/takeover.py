@@ -11,6 +11,7 @@ import argparse
 import json
 import random
 import tempfile
+import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
+from urllib.request import Request, urlopen
 
 import numpy as np
 import torch
@@ -28,7 +30,7 @@ from takeover_plot import CHANGE_AT, Run, plot
 from cfr_ray import Agent
 from cfr_ray.config.settings import RouterSettings
 from cfr_ray.models.embedders import Embedders
-from tests.processes import wait_until
+from cfr_ray.serving.lessons.learner import Learner
 from tests.serving.local import serving
 
 RUNS = [*(f"steady-{seed}" for seed in range(5)), "noisy-0", "changed-0", "new-0"]
@@ -78,23 +80,35 @@ def remembered(embeddings: dict[str, np.ndarray]) -> Iterator[None]:
         yield
 
 
-def serve_newest(server: Any, agent: Agent) -> None:
+def ask(url: str, question: str) -> Any:
+    body = {"model": TASK, "messages": [{"role": "user", "content": question}]}
+    headers = {"Content-Type": "application/json"}
+    with urlopen(
+        Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), headers)
+    ) as reply:
+        return json.load(reply)
+
+
+def serve_newest(server: Any) -> None:
     """Return once the jobs that are due have ended, and their release is served."""
     server.log.writer.flush(60)
     server.learner.catch_up()
-    champion = server.jobs.registry.number("champion")
-    wait_until(lambda: server.http.get("/health").json()["release"] == champion)
+    if server.jobs.registry.number("champion") != server.http.get("/health").json()["release"]:
+        server.replica._follower.poll()
+        time.sleep(0.3)  # The ingress asks the replica for its domains four times a second.
 
 
 def run(rows: list[Row], out: Path, name: str) -> None:
     """Write who answered each request, and whether the teacher would have given that answer."""
     kind, seed = name.split("-")
     embeddings = dict(zip((row[0] for row in rows), np.load(out / "embeddings.npy"), strict=True))
-    settings = {"serve.poll_seconds": 0.5}
+    # The server looks for rows and releases every few requests, and not by the clock.
+    settings = {"serve.poll_seconds": 86_400}
     decisions, agreed, alarms = [], [], []
     with (
         tempfile.TemporaryDirectory() as folder,
         remembered(embeddings),
+        patch.object(Learner, "start"),
         StandInTeacher({}) as teacher,
     ):
         agent = Agent(home=Path(folder, "home"))
@@ -103,14 +117,11 @@ def run(rows: list[Row], out: Path, name: str) -> None:
         with serving(agent, teacher=teacher.url, log=f"{folder}/log", settings=settings) as server:
             for at, (question, answer) in enumerate(stream(rows, kind, int(seed)), 1):
                 teacher.answers = {question: answer}
-                body = {"model": TASK, "messages": [{"role": "user", "content": question}]}
-                reply = (
-                    server.http.post("/v1/chat/completions", json=body).raise_for_status().json()
-                )
+                reply = ask(server.url, question)
                 decisions.append(reply["cfr"]["decision"])
                 agreed.append(reply["choices"][0]["message"]["content"] == answer)
                 if at % REQUESTS_A_LOOK == 0:
-                    serve_newest(server, agent)
+                    serve_newest(server)
                     promise = server.takeover.tasks.get(TASK).promise
                     alarms += [at] * (promise.figures().alarms - len(alarms))
             releases = server.jobs.registry.number("champion")
