@@ -239,13 +239,13 @@ def bind(
         serve.ingress()(Ingress), name="ingress", ray_actor_options=placement, **common
     )
     digest = key_digest(os.environ.get(KEY_VARIABLE))
-    runners = _job_runners() if learns else ()
+    runners = _job_runners(teacher) if learns else ()
     return ingress.bind(replicas, home, agent, settings, digest, address, prefix, runners, teacher)
 
 
-def _job_runners() -> tuple[Runner, ...]:
+def _job_runners(teacher: Endpoint | None) -> tuple[Runner, ...]:
     """Return where jobs learn and, unless the queue's default will do, where they are checked."""
     if not is_private():
-        return (AsRayJob(),)
+        return (AsRayJob(teacher),)
     # With the ingress's own variables, a job would take the server's Ray for a cluster.
-    return (InOwnProcess(os.environ),) * 2
+    return (InOwnProcess(os.environ, teacher),) * 2
