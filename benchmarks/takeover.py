@@ -92,9 +92,9 @@ def ask(url: str, question: str) -> Any:
 def serve_newest(server: Any) -> None:
     """Return once the jobs that are due have ended, and their release is served."""
     server.log.writer.flush(60)
+    before = server.http.get("/health").json()["release"]
     server.learner.catch_up()
-    if server.jobs.registry.number("champion") != server.http.get("/health").json()["release"]:
-        server.replica._follower.poll()
+    if server.http.get("/health").json()["release"] != before:
         time.sleep(0.3)  # The ingress asks the replica for its domains four times a second.
 
 
@@ -102,19 +102,17 @@ def run(rows: list[Row], out: Path, name: str) -> None:
     """Write who answered each request, and whether the teacher would have given that answer."""
     kind, seed = name.split("-")
     embeddings = dict(zip((row[0] for row in rows), np.load(out / "embeddings.npy"), strict=True))
-    # The server looks for rows and releases every few requests, and not by the clock.
-    settings = {"serve.poll_seconds": 86_400}
     decisions, agreed, alarms = [], [], []
     with (
         tempfile.TemporaryDirectory() as folder,
         remembered(embeddings),
-        patch.object(Learner, "start"),
+        patch.object(Learner, "start"),  # Jobs start by the count of requests, not by the clock.
         StandInTeacher({}) as teacher,
     ):
         agent = Agent(home=Path(folder, "home"))
         # This releases the empty agent. The server that it returns, on Ray, is never started.
         agent.serve(teacher=teacher.url, config="cpu-text", overrides={"teacher.model": "big"})
-        with serving(agent, teacher=teacher.url, log=f"{folder}/log", settings=settings) as server:
+        with serving(agent, teacher=teacher.url, log=f"{folder}/log") as server:
             for at, (question, answer) in enumerate(stream(rows, kind, int(seed)), 1):
                 teacher.answers = {question: answer}
                 reply = ask(server.url, question)
@@ -151,7 +149,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, nargs="+", help="With train.jsonl and test.jsonl.")
     parser.add_argument("--out", type=Path, required=True, help="A folder for these data's runs.")
     parser.add_argument("--runs", nargs="+", default=RUNS, help="Each is KIND-SEED.")
-    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--workers", type=int, default=4)
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
     rows, out = read(options.data), options.out
@@ -160,7 +158,7 @@ def main() -> None:
         embedders = Embedders(RouterSettings(), torch.device("cpu"))
         np.save(out / "embeddings.npy", embedders.texts([question for question, _ in rows]))
     missing = [name for name in options.runs if not (out / f"{name}.json").exists()]
-    with ProcessPoolExecutor(options.workers, get_context("spawn"), max_tasks_per_child=1) as pool:
+    with ProcessPoolExecutor(options.workers, get_context("spawn")) as pool:
         list(pool.map(partial(run, rows, out), missing))
     runs = {name: Run.read(out / f"{name}.json") for name in options.runs}
     print("\n".join(describe(name, found) for name, found in runs.items()))
