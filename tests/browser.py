@@ -6,7 +6,8 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-expect.set_options(timeout=60_000)
+WAIT_MS = 180_000
+expect.set_options(timeout=WAIT_MS)
 
 QUIET = [
     "--disable-background-networking",
@@ -27,10 +28,15 @@ def chromium():
         yield playwright.chromium.launch(executable_path=program, args=QUIET)
 
 
+def new_page(browser):
+    (page := browser.new_page()).set_default_timeout(WAIT_MS)
+    return page
+
+
 @contextmanager
 def page_at(url):
     with chromium() as browser:
-        page = browser.new_page()
+        page = new_page(browser)
         page.goto(url)
         yield page
 
@@ -57,4 +63,4 @@ def ask(page, question=None):
     if question is not None:
         page.fill("#question", question)
     page.click("#ask")
-    page.wait_for_selector("#ask:enabled", timeout=120_000)
+    page.wait_for_selector("#ask:enabled")

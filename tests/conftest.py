@@ -12,6 +12,7 @@ os.environ.update(
     AWS_SECRET_ACCESS_KEY="test",
     AWS_DEFAULT_REGION="us-east-1",
     AWS_EC2_METADATA_DISABLED="true",
+    OMP_NUM_THREADS="1",  # Two workers share two cores, and a sum's last bits depend on it.
     OMP_WAIT_POLICY="passive",
     LITELLM_LOCAL_MODEL_COST_MAP="True",
     LANGSMITH_TRACING="false",
@@ -19,7 +20,8 @@ os.environ.update(
 
 import psutil  # noqa: E402
 import pytest  # noqa: E402
-from hypothesis import settings  # noqa: E402
+import torch  # noqa: E402
+from hypothesis import HealthCheck, settings  # noqa: E402
 
 from cfr_ray import Agent, Settings  # noqa: E402
 from cfr_ray.registry import embedded  # noqa: E402
@@ -30,8 +32,26 @@ from cfr_ray.runtime.process import collect_garbage_rarely  # noqa: E402
 from tests import tiny  # noqa: E402
 
 collect_garbage_rarely()
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    max_examples=40,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 settings.load_profile("seeded")
+SHORT_WAITS = [
+    "serving.access.stored_keys._PATIENCE_SECONDS",
+    "serving.dispatcher._RECENT_STATE_SECONDS",
+    "serving.dispatcher._STATE_SECONDS",
+    "serving.jobs.queue._CANCEL_SECONDS",
+    "serving.request_log._FEEDBACK_SECONDS",
+    "serving.request_log._FLUSH_SECONDS",
+    "feedback.log.writer._STALL_SECONDS",
+    "teacher.client._CONNECT_SECONDS",
+]
+"""After each of these, a server goes on without what it was waiting for."""
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -41,7 +61,7 @@ def pytest_collection_modifyitems(items):
         needs = set(item.fixturenames)
         if "ray_cluster" in needs:
             group = "shared Ray"
-        elif "server" in needs or item.get_closest_marker("own_ray"):
+        elif {"server", "trained"} <= needs or item.get_closest_marker("own_ray"):
             group = "own Ray"
         elif "embedded" in needs:
             group = "embedded"
@@ -50,6 +70,26 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(group))
     # The longest groups go first.
     items.sort(key=lambda item: "Ray" not in item.get_closest_marker("xdist_group").args[0])
+
+
+def pytest_collection_finish():
+    """The imported libraries last the whole run, so no collection needs to walk through them."""
+    gc.freeze()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def patient_servers():
+    """A busy machine must not change a reply. A test of one of these limits sets its own."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in SHORT_WAITS:
+            patch.setattr(f"cfr_ray.{name}", 120)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded_torch():
+    """What a test draws must not depend on the tests that its worker ran before it."""
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session", autouse=True)

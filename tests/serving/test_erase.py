@@ -75,7 +75,8 @@ def test_a_person_leaves_the_log_and_their_rows_can_be_forgotten(agent, capfd):
         assert run(["inbox", "log", "--erase-user", "ada", "--home", str(agent.home)]) == 0
         printed, left = capfd.readouterr().out, contents("log")
         assert "requests 5, images 2, feedback 2" in printed
-        assert not any(each in left for each in (*map(str.encode, replies), b"Ada", b"purse", own))
+        words = (b"says Ada", b"my purse")  # One short word could turn up in the base64 features.
+        assert not any(each in left for each in (*map(str.encode, replies), *words, own))
         assert shared in left and left.count(others.encode()) == 3
         late = server.http.post("/v1/feedback", json={"id": replies[0], "answer": "Ada's"})
         assert late.status_code == 404

@@ -36,7 +36,7 @@ def logged(running):
 
 @pytest.fixture
 def page(chromium):
-    page, errors = chromium.new_page(), []
+    page, errors = browser.new_page(chromium), []
     page.on("pageerror", lambda error: errors.append(error))
     page.on("dialog", lambda dialog: dialog.accept())
     yield page

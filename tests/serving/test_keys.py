@@ -18,7 +18,6 @@ from cfr_ray.registry.manifest import Part
 from cfr_ray.registry.some_domains import only_domains
 from cfr_ray.registry.store import Registry
 from cfr_ray.serving import server as server_module
-from cfr_ray.serving.access import stored_keys
 from cfr_ray.serving.access.rate_limit import RateLimits
 from tests import talk, tiny
 from tests.processes import wait_until
@@ -33,7 +32,6 @@ CHAT = "/v1/chat/completions"
 def no_delay():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(keys, "FRESH_SECONDS", 0)
-        patch.setattr(stored_keys, "_PATIENCE_SECONDS", 120)
         yield
 
 

@@ -125,7 +125,7 @@ def stand_in():
 @pytest.fixture(scope="module")
 def shared_tab():
     with browser.chromium() as chromium:
-        yield chromium.new_page()
+        yield browser.new_page(chromium)
 
 
 @pytest.fixture

@@ -3,6 +3,8 @@
 import json
 import os
 import threading
+from datetime import datetime
+from unittest.mock import Mock
 
 import pytest
 
@@ -13,6 +15,7 @@ from cfr_ray.config.settings import DataSettings
 from cfr_ray.data.checking import Checker
 from cfr_ray.data.finding import find_files
 from cfr_ray.data.location import Location
+from cfr_ray.teacher import budget
 from tests import tiny
 
 QUESTIONS = [f"what is {number} doubled" for number in range(12)]
@@ -105,7 +108,8 @@ def test_a_persons_answer_is_kept_and_not_marked(label, teacher, out):
     assert len(teacher.requests) == 1
 
 
-def test_it_goes_on_after_a_spent_budget(teacher, questions, out, tmp_path, capsys):
+def test_it_goes_on_after_a_spent_budget(teacher, questions, out, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(budget, "datetime", Mock(now=lambda zone: datetime(2026, 1, 1)))
     command = f"label {questions} --out {out} --teacher {teacher.url} --set teacher.model=big"
     command = [*command.split(), "--home", str(tmp_path / "home")]
     assert run([*command, "--set", "teacher.daily_requests=5"]) == 1

@@ -1,10 +1,13 @@
 """Files and jobs through the unchanged openai client."""
 
+import shutil
+
 import openai
 import pytest
 from openai.types import FileDeleted, FileObject
 from openai.types.fine_tuning import FineTuningJobEvent
 
+from cfr_ray import Agent
 from cfr_ray.serving.jobs import form
 from tests import tiny
 from tests.serving.jobs.uploads import (
@@ -158,11 +161,10 @@ def test_a_zip_of_class_folders_is_learned(empty):
 
 
 @pytest.fixture(scope="module")
-def idle(empty_home):
-    with serving(type("Home", (), {"home": empty_home, "name": "default"}), learn=True) as server:
+def idle(empty_home, tmp_path_factory):
+    home = shutil.copytree(empty_home, tmp_path_factory.mktemp("idle") / "home")
+    with serving(Agent(home=home), learn=True) as server:
         yield server
-        for file in server.openai.files.list():
-            server.openai.files.delete(file.id)
         assert server.jobs.jobs() == []
 
 
