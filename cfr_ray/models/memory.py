@@ -4,6 +4,7 @@ What refuses a run is a lower bound, so that nothing is refused which could have
 `PassMemory` sizes a training's passes, so it is a likely figure instead.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -20,6 +21,8 @@ _ADVISED_SHARE = 0.8
 _MOST_ADVICE = 3
 _USABLE_SHARE = 0.85
 """The rest is for the device's own state, for temporary tensors, and for gaps between tensors."""
+_USABLE_SHARE_OF_FREE = 0.9
+"""It is higher, so that an idle GPU's passes follow its size alone, and are the same each time."""
 Changes = Mapping[str, Any]
 
 
@@ -89,10 +92,16 @@ class Footprint:
         size = _bytes(train.dtype, self.auto_for_training)
         return self._between_passes(settings, load.has_images) + tokens * kept * size
 
-    def for_passes(self, settings: Settings, has_images: bool) -> PassMemory:
-        """What a training worker has left for its activations, and what they take."""
+    def for_passes(
+        self, settings: Settings, has_images: bool, free: float = math.inf
+    ) -> PassMemory:
+        """What a training worker has left for its activations, and what they take.
+
+        `free` is the bytes that others, such as a server, leave before the model is loaded.
+        """
         size = _bytes(settings.train.dtype, self.auto_for_training)
         share = (self.on_gpu and settings.cluster.gpus_per_worker) or 1
+        usable = min(_USABLE_SHARE * share * self.capacity, _USABLE_SHARE_OF_FREE * free)
         # The backward pass needs the input of each LoRA, the outputs that attention and the
         # activation read, and about four float32 states a block for its norms.
         kept = size * (self.linear_inputs + 1.25 * self.linear_outputs)
@@ -100,7 +109,7 @@ class Footprint:
         if settings.expert.dropout:
             kept += self.linear_inputs * (1 if self.on_gpu else size)  # Its masks.
         return PassMemory(
-            room=_USABLE_SHARE * share * self.capacity - self._between_passes(settings, has_images),
+            room=usable - self._between_passes(settings, has_images),
             per_token=kept,
             # Each block's input, and one block's activations with their gradients.
             per_checkpointed_token=size * self.blocks * self.width + 2 * kept / self.blocks,

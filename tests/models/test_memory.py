@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -113,3 +114,13 @@ def test_auto_is_float16_on_a_card_without_bfloat16_unless_the_model_overflows(m
     )
     assert llama.safe_dtype(auto, "auto") == gemma.safe_dtype(auto, "float16") == torch.float16
     assert gemma.safe_dtype(auto, "auto") == torch.float32
+
+
+def test_passes_leave_out_the_memory_that_a_server_holds(llava):
+    settings = Settings(backbone={"model": str(llava)})
+    card = replace(load_method(settings).footprint(CPU), on_gpu=True, capacity=80e9)
+    alone, idle, again, shared = (
+        card.for_passes(settings, True, free).room for free in (80e9, 79.4e9, 79e9, 30e9)
+    )
+    assert alone == idle == again > 60e9
+    assert 25e9 < shared < 30e9

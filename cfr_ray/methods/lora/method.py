@@ -1,6 +1,7 @@
 """CF-Router as a `Method`."""
 
 import logging
+import math
 from collections.abc import Mapping
 from copy import deepcopy
 
@@ -16,7 +17,7 @@ from cfr_ray.methods.lora.merging import merged_adapter
 from cfr_ray.methods.lora.runner import LoraRunner
 from cfr_ray.methods.lora.whole_runner import WholeRunner
 from cfr_ray.models.backbone import Backbone
-from cfr_ray.models.hardware import inference_dtype
+from cfr_ray.models.hardware import free_bytes, inference_dtype
 from cfr_ray.models.loading import ModelLoader
 from cfr_ray.models.memory import Footprint
 from cfr_ray.models.prompts.prompter import Prompter
@@ -90,7 +91,8 @@ class LoraMethod(Method):
 
         import_bitsandbytes()
         dtype = self._loader.safe_dtype(dtype, settings.train.dtype)
-        memory = self.footprint(device).for_passes(settings, data.has_images)
+        free = free_bytes(device) if device.type == "cuda" else math.inf
+        memory = self.footprint(device).for_passes(settings, data.has_images, free)
         kept, self._kept = self._kept, None
         if is_sharded(settings.train):
             model = load_sharded(self._loader, settings.train, device, dtype)
