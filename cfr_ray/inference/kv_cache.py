@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import DynamicCache
 
 from cfr_ray.inference.paged_attention import Layout, use_paged_attention
 from cfr_ray.inference.pages import PAGE, CachedRow, Chunk, Pages, pages_for
+from cfr_ray.inference.to_device import to_device
 from cfr_ray.models.hardware import free_bytes
 from cfr_ray.models.language_model import Inputs, LanguageModel
 
@@ -51,7 +53,7 @@ class KvCache:
     def grow(self, chunks: Sequence[Chunk]) -> None:
         """Give the rows the pages that these chunks need."""
         if new := [page for chunk in chunks for page in self.pages.grow(*chunk)]:
-            index = torch.tensor(new, device=self._pool.device)
+            index = to_device(new, np.int64, self._pool.device)
             self._pool.index_fill_(1, index, 0)  # Masking an old NaN would not hide it.
 
     def run(self, inputs: Inputs, layout: Layout) -> Tensor:

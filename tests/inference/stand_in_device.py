@@ -51,7 +51,7 @@ class RecordedGraphs(TorchDispatchMode):
 class MetaDevice(TorchDispatchMode):
     """For a model on the `meta` device. It counts the host's reads, which give zeros.
 
-    Only a copy may have tensors of both the host and the device.
+    Only a copy may have tensors of both the host and the device. One that blocks counts as a read.
     """
 
     def __init__(self):
@@ -70,5 +70,6 @@ class MetaDevice(TorchDispatchMode):
             return operation(torch.zeros(first.shape, dtype=first.dtype), *arguments[1:], **options)
         on_host = [each for each in tensors if each.is_cpu and each.dim()]
         is_upload = name == "copy_" and first.is_meta
+        self.reads += bool(is_upload and on_host and not any(arguments[2:]))
         assert is_upload or not on_host, f"{name} has tensors on two devices"
         return operation(*arguments, **options)

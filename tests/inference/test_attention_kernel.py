@@ -1,4 +1,4 @@
-"""The Triton kernel beside torch's own attention: interpreted, compiled, and on a GPU."""
+"""The Triton kernel beside torch's own attention: interpreted, and on a GPU."""
 
 from importlib.util import find_spec
 

@@ -108,6 +108,13 @@ def test_every_fast_family_answers_as_with_the_plain_step(kind, device, tmp_path
 
 
 @pytest.mark.parametrize("device", DEVICES)
+def test_a_model_with_dynamic_rope_is_captured(device, tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    families.save(tmp_path, *families.chat("qwen2", rope_parameters=rope))
+    assert_replays_answer_as_the_plain_step(load(tmp_path, device))
+
+
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("bits", ["4bit", "8bit"])
 def test_quantised_layers_answer_as_with_the_plain_step(bits, device, tmp_path):
     families.save(tmp_path, *families.chat("llama", hidden_size=64, head_dim=16))
@@ -154,7 +161,8 @@ def test_padding_rows_write_only_to_the_spare_page(llava):
     engine.step()
     slots = runner.batch.cache._pool[0].flatten(0, 1)
     with torch.inference_mode():
-        before = slots.nan_to_num_().clone()
+        # Reused memory may hold the very values that the step is about to write.
+        before = slots.fill_(1).clone()
     expected = [each.cached.slot(each.cached.read) for each in runner.batch._answers]
     engine.step()
     changed = (slots != before).flatten(1).any(1).nonzero()[:, 0].tolist()

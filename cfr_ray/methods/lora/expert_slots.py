@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from cfr_ray.data.weights import Mix, Weights
 from cfr_ray.methods.lora.experts import Experts, Updates
@@ -38,8 +37,8 @@ class ExpertSlots:
         self._held: dict[Weights, np.ndarray] = {}
         """Each expert's slots, the least recently used expert first."""
 
-    def shares(self, mixes: Sequence[Mix], rows: int) -> Tensor | None:
-        """Return each row's share of each slot, on the host. Rows past the mixes have none.
+    def shares(self, mixes: Sequence[Mix], rows: int) -> np.ndarray | None:
+        """Return each row's share of each slot. Rows past the mixes have none.
 
         Experts that are missing are copied in. It returns None if they do not all fit.
         """
@@ -57,7 +56,7 @@ class ExpertSlots:
         for row, mix in enumerate(mixes):
             for expert, share in mix:
                 shares[row, self._held[expert]] += share
-        return torch.from_numpy(shares)
+        return shares
 
     def _copy_in(self, expert: Weights) -> None:
         adapter = self._experts.load(expert)

@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cfr_ray.data.weights import Mix
 from cfr_ray.inference.cuda_graph import Graphs
 from cfr_ray.inference.kv_cache import KvCache
 from cfr_ray.inference.paged_attention import Decoding, Layout
 from cfr_ray.inference.pages import PAGE, CachedRow, Chunk, pages_for
+from cfr_ray.inference.to_device import to_device
 from cfr_ray.methods.lora.expert_slots import ExpertSlots
 from cfr_ray.methods.lora.experts import Experts
 from cfr_ray.models.fused_norms import fused_norms
@@ -63,12 +64,12 @@ class _Buffers:
             for token, position, cached, _ in rows
         ]
         numbers += [(0, 0, spare_page * PAGE, 1)] * (len(self.table) - len(rows))
-        self.numbers.copy_(torch.from_numpy(np.array(numbers).T.copy()))
+        self.numbers.copy_(to_device(numbers, np.int64, self.numbers.device).T)
         width = max((len(row.cached.pages) for row in rows), default=1)
         table = np.full((len(self.table), width), spare_page)
         for pages, row in zip(table, rows, strict=False):
             pages[: len(row.cached.pages)] = row.cached.pages
-        self.table[:, :width].copy_(torch.from_numpy(table))
+        self.table[:, :width].copy_(to_device(table, np.int64, self.table.device))
 
 
 class FixedStep:
@@ -77,6 +78,7 @@ class FixedStep:
     ) -> None:
         """`limit` is the most tokens that a row may have."""
         self._model, self._experts, self._slots, self._cache = model, experts, slots, cache
+        _hold_rotary_frequencies(model.decoder)
         self._most_pages = pages_for(limit)
         self._like = model.decoder.get_input_embeddings().weight
         self._graphs = Graphs(self._like.device) if self._like.is_cuda else None
@@ -117,12 +119,12 @@ class FixedStep:
         self._checked.add(case)
         return expected
 
-    def _replay(self, rows: Sequence[DecodingRow], shares: Tensor) -> Tensor:
+    def _replay(self, rows: Sequence[DecodingRow], shares: np.ndarray) -> Tensor:
         if (size := len(shares)) not in self._passes:
             self._passes[size] = self._capture(size)
         buffers, replay = self._passes[size]
         buffers.fill(rows, self._cache.spare_page)
-        buffers.shares.copy_(shares)
+        buffers.shares.copy_(to_device(shares, np.float32, self._like.device))
         return replay()[: len(rows)]
 
     def _capture(self, size: int) -> tuple[_Buffers, Callable[[], Tensor]]:
@@ -156,6 +158,16 @@ class FixedStep:
                 "one has a NaN. Raise generate.max_experts to make room for higher ranks.",
                 self._slots.count,
             )
+
+
+def _hold_rotary_frequencies(decoder: nn.Module) -> None:
+    """Switch off dynamic RoPE, which reads the positions on the host and so cannot be captured.
+
+    It changes the frequencies only past the model's own length, and no row is longer than that.
+    """
+    for module in decoder.modules():
+        if getattr(module, "rope_type", None) == "dynamic":
+            module.rope_type = "default"  # type: ignore[assignment]
 
 
 def _batch_size(rows: int) -> int:
