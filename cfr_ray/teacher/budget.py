@@ -3,6 +3,7 @@
 import fcntl
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -28,31 +29,39 @@ class Budget:
     @property
     def used(self) -> int:
         """The requests of today."""
-        if self._file and self._file.exists():
-            return self._count_in(self._file.read_text(errors="replace"))
-        return self._count_in(self._line)
+        stored = ""
+        with suppress(OSError):
+            stored = self._file.read_text(errors="replace") if self._file else ""
+        return max(map(self._count_in, (stored, self._line)))
 
     @property
     def is_spent(self) -> bool:
         return self.limit is not None and self.used >= self.limit
 
     def take(self) -> None:
-        """Count one more request, or raise BudgetSpentError."""
-        with self._lock:
-            if self._file is None:
-                self._line = self._after_one_more(self._line)
-                return
-            self._file.parent.mkdir(parents=True, exist_ok=True)
-            self._file.touch()
-            with self._file.open("r+", errors="replace") as file:
-                fcntl.flock(file, fcntl.LOCK_EX)
-                line = self._after_one_more(file.read())
-                file.seek(0)
-                file.write(line)
-                file.truncate()
+        """Count one more request, or raise BudgetSpentError.
 
-    def _after_one_more(self, line: str) -> str:
-        used = self._count_in(line)
+        While the file cannot be written, as on a full disk, this process goes on counting alone.
+        """
+        with self._lock:
+            if self._file:
+                with suppress(OSError):
+                    self._line = self._take_from(self._file)
+                    return
+            self._line = self._after_one_more(self.used)
+
+    def _take_from(self, path: Path) -> str:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+        with path.open("r+", errors="replace") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            line = self._after_one_more(max(map(self._count_in, (file.read(), self._line))))
+            file.seek(0)
+            file.write(line)
+            file.truncate()
+        return line
+
+    def _after_one_more(self, used: int) -> str:
         if self.limit is not None and used >= self.limit:
             raise BudgetSpentError(
                 f"The teacher's budget of {self.limit:,} requests a day is spent. It begins again "

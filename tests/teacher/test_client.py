@@ -129,6 +129,15 @@ def test_budgets_with_one_file_share_a_day_and_begin_again_on_the_next(tmp_path)
     assert Budget(25, tmp_path / "requests", lambda: "2030-01-02").used == 1
 
 
+def test_a_budget_whose_file_cannot_be_written_still_gives_its_requests_and_no_more(tmp_path):
+    (tmp_path / "no folder").touch()
+    budget = Budget(2, tmp_path / "no folder" / "requests", lambda: "2030-01-01")
+    budget.take()
+    budget.take()
+    with pytest.raises(BudgetSpentError):
+        budget.take()
+
+
 def test_a_bar_ignores_case_and_follows_merges():
     settings, merged = TeacherSettings(barred="HR, legal"), {"hr": "office", "desk": "office"}
     assert all(barred(settings, name, merged) for name in ("hr", "Legal", "office", "desk", None))
