@@ -14,6 +14,7 @@ import pytest
 
 from benchmarks.stand_in_teacher import Refusal, StandInTeacher, asked_in
 from cfr_ray import Agent
+from cfr_ray.data.sample import Sample, Turn
 from cfr_ray.data.sources import check_name
 from cfr_ray.feedback.log.reading import read_log
 from cfr_ray.inference.expert_set import ExpertSet
@@ -327,6 +328,18 @@ def test_barred_keys_and_domains_stay_here_and_a_key_teaches_only_its_own(own_ag
         messages = with_prompt[:1] + tiny.user("what colour", tiny.png())
         assert post("limited", "auto", messages=messages).json()["cfr"]["task"] in ("colour", None)
         assert keys["all"].key not in str(server.teacher.headers)
+
+
+def test_a_barred_task_stays_here_also_for_a_key_that_does_not_reach_it(own_agent, tmp_path):
+    key = own_agent.add_key("limited", domains="bank").key
+    secret = Sample((Turn.of("system", ["Be secret."]),))
+    settings = {"teacher.barred": f"general,{domains.task_of_prompt(secret)}"}
+    with taking_over(own_agent, tmp_path / "log", settings=settings) as server:
+        server.openai = server.openai.with_options(api_key=key)
+        assert ask(server, system="Be secret.").cfr["via"] == "head"
+        assert ask(server, POEM).cfr["via"] == "fallback"
+        assert not server.teacher.requests
+        assert ask(server, system="Be open.").cfr["via"] == "teacher"
 
 
 def test_a_running_server_takes_up_the_bar_of_a_new_release(own_agent, monkeypatch):

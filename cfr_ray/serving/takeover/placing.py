@@ -18,16 +18,7 @@ class Placing:
 
     def name(self, case: Case) -> None:
         """Set the task that the request itself names. With none, the router will choose."""
-        model, domains = case.envelope.model, case.domains
-        if model == BASE:
-            return
-        task: str | None
-        if model != AUTO:
-            task = task_of_model(model, [*domains.names, *domains.merged_into, *self._tasks])
-        else:
-            task = task_of_prompt(case.question.samples[0]) if case.question else None
-            task = task or (None if domains.has_routed else SHARED_TASK)
-        self._assign(case, task)
+        self._assign(case, self._named(case))
 
     async def must_stay(self, case: Case) -> bool:
         """Return whether the teacher must not see the request. In doubt, it must not."""
@@ -40,7 +31,7 @@ class Placing:
             return False
         if not case.domains.release:
             return True
-        names = [case.task] if case.task else []
+        names = filter(None, [self._named(case)])  # Also a task that the key does not reach.
         nearest = await self._nearest(case) if model == AUTO else [model]
         return any(self._is_barred(case, name) for name in (*names, *nearest))
 
@@ -56,7 +47,7 @@ class Placing:
                     case.task = chosen
                     return not self._is_barred(case, chosen)
                 self._assign(case, SHARED_TASK)
-                if case.task and self._is_barred(case, case.task):
+                if self._is_barred(case, SHARED_TASK):
                     return False
             if case.task in case.domains.names:
                 case.updates = await self._without_generating(case.question)
@@ -73,6 +64,15 @@ class Placing:
                 case.updates = await self._dispatcher.whole(replace(case.question, is_trial=True))
             except ApiError as error:
                 case.obstacle = error.message
+
+    def _named(self, case: Case) -> str | None:
+        model, domains = case.envelope.model, case.domains
+        if model == BASE:
+            return None
+        if model != AUTO:
+            return task_of_model(model, [*domains.names, *domains.merged_into, *self._tasks])
+        task = task_of_prompt(case.question.samples[0]) if case.question else None
+        return task or (None if domains.has_routed else SHARED_TASK)
 
     def _assign(self, case: Case, task: str | None) -> None:
         reaches = case.exchange.caller.reaches
