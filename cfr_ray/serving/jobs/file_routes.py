@@ -1,7 +1,8 @@
 """`/v1/files`, as OpenAI's client sends it."""
 
 import time
-from asyncio import to_thread
+from asyncio import Semaphore, to_thread
+from collections import defaultdict
 from typing import Any
 
 from fastapi import APIRouter, Request
@@ -17,18 +18,24 @@ from cfr_ray.serving.jobs.form import Form, read_form
 from cfr_ray.serving.jobs.paging import page
 from cfr_ray.serving.jobs.queue import JobQueue
 from cfr_ray.serving.jobs.unpacking import name_on_disk
+from cfr_ray.serving.protocol import ApiError
 from cfr_ray.serving.uploads import Uploads
 
+MAX_KEPT_FILES, MAX_KEPT_BYTES = 1000, 4 * 2**30
+"""For each key. The uploads that are open when it reaches a limit may still end."""
+_UPLOADS_AT_ONCE = 4
 _PURPOSE = "fine-tune"
 _ANCHOR, _SECONDS = "expires_after[anchor]", "expires_after[seconds]"
 
 
 def file_routes(gate: Gate, jobs: JobQueue | None, uploads: Uploads) -> APIRouter:
     router = APIRouter(prefix="/v1/files")
+    turns = defaultdict[str | None, Semaphore](lambda: Semaphore(_UPLOADS_AT_ONCE))
 
     @router.post("")
     async def create(request: Request) -> Response:
-        async with admitted(request, gate, jobs) as (caller, queue):
+        async with admitted(request, gate, jobs) as (caller, queue), turns[caller.name]:
+            _require_room(await to_thread(queue.files.all), caller)
             with queue.files.folders.new() as folder:
                 with queue.files.content(folder.name).open("wb") as out:
                     form = await read_form(request, uploads, out)
@@ -78,6 +85,16 @@ def file_of(caller: Caller, queue: JobQueue, identity: str) -> StoredFile:
 def _may_see(caller: Caller, file: StoredFile) -> bool:
     """A file belongs to no domain yet, so a key with domains sees only those that it sent."""
     return caller.domains is None or file.owner == caller.name
+
+
+def _require_room(files: list[StoredFile], caller: Caller) -> None:
+    sizes = [file.size for file in files if file.owner == caller.name]
+    if len(sizes) >= MAX_KEPT_FILES or sum(sizes) >= MAX_KEPT_BYTES:
+        message = (
+            f"The server keeps {MAX_KEPT_FILES:,} files or {MAX_KEPT_BYTES >> 30} GiB for a key, "
+            "and this one has reached that. Delete some with DELETE /v1/files/ID."
+        )
+        raise ApiError(400, "too_many_files", message, "file")
 
 
 def _stored(identity: str, form: Form, caller: Caller) -> StoredFile:

@@ -1,6 +1,6 @@
 """One request, on a server that has a teacher."""
 
-import hashlib
+import hmac
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -51,10 +51,14 @@ class Case:
 
     @cached_property
     def digest(self) -> str:
-        """A checksum of the prompt, by which a repeat is known."""
+        """A checksum of the prompt, by which a repeat is known.
+
+        It outlasts the request's line, so it has a secret key, which the log does not hold.
+        """
         samples = self.question.samples if self.question else ()
         parts = [(s.turns, s.tools, [image.digest for image in s.images]) for s in samples]
-        return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
+        secret = (self.exchange.user_secret or "").encode()
+        return hmac.digest(secret, repr(parts).encode(), "sha256").hex()[:16]
 
     def guess(self) -> Guess:
         """Return our own answer, as the promise reads it."""

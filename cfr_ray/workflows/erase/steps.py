@@ -12,14 +12,14 @@ from cfr_ray.data.location import Location
 from cfr_ray.errors import InputError, NotFoundError, StorageError
 from cfr_ray.feedback.log.erasing import PersonInLog
 from cfr_ray.feedback.log.folder import LogFolder
-from cfr_ray.feedback.log.lines import LoggedRequest
+from cfr_ray.feedback.log.lines import Feedback, LoggedRequest
 from cfr_ray.feedback.log.users import folder_secrets, secret_id, user_hash
 from cfr_ray.registry.home import Home
 from cfr_ray.registry.keys import user_secret
 from cfr_ray.registry.releases import open_reader
 from cfr_ray.serving.jobs.records import Job
 from cfr_ray.serving.jobs.store import JobStore
-from cfr_ray.serving.lessons.history import open_lessons, taking_rows
+from cfr_ray.serving.lessons.history import taking_rows
 from cfr_ray.workflows.erase.learned import Found, learned_rows, write_rows
 from cfr_ray.workflows.key_results import Erased, LearnedRows
 
@@ -34,7 +34,7 @@ def erase_user(home: Home, agent: str, place: Location, user: str, out: Location
 
 def _erase(home: Home, agent: str, place: Location, user: str, out: Location | None) -> Erased:
     # The release is read after these, so that it has what any job which has ended learned.
-    open_jobs = [] if home.is_export else open_lessons(JobStore(home, agent))
+    jobs = [] if home.is_export else JobStore(home, agent).all()
     log, reader = LogFolder(place), open_reader(home, agent)
     release = reader.release("challenger")
     out = _checked(out or Location.of(f"erased-{datetime.now(UTC):%Y%m%dT%H%M%S.%fZ}"), log)
@@ -43,9 +43,10 @@ def _erase(home: Home, agent: str, place: Location, user: str, out: Location | N
             raise NotFoundError(f"{place} is not a log. Give the DIR of `serve --log DIR`.")
         secrets = [*_agent_secret(home, agent), *folder_secrets(log)]
         person = PersonInLog(log, agent, {user_hash(secret, user) for secret in secrets})
-        requests = person.requests()
-        _refuse_while_learned(open_jobs, requests)
-        found = learned_rows(reader, release, log, requests, person.feedback()) if requests else ()
+        requests, feedback = person.requests(), person.feedback()
+        for job in jobs:
+            _refuse_while_learned(job, requests, feedback)
+        found = learned_rows(reader, release, log, requests, feedback) if requests else ()
         lacking = sum(not all(log.image(n).is_file() for n in each.images) for each in requests)
         learned = [_written(each, out, log) for each in found]
     except OSError as error:
@@ -74,17 +75,22 @@ def _erase(home: Home, agent: str, place: Location, user: str, out: Location | N
     )
 
 
-def _refuse_while_learned(jobs: Sequence[Job], requests: Sequence[LoggedRequest]) -> None:
+def _refuse_while_learned(
+    job: Job, requests: Sequence[LoggedRequest], feedback: Sequence[Feedback]
+) -> None:
     """Refuse while a job may have a copy of these requests, which no release shows yet."""
-    for job in jobs:
-        assert job.request.lesson is not None
-        first, last = job.request.lesson.logged
-        first = 0 if job.request.lesson.corrects else first
-        if any(each.takeover and first <= each.time <= last for each in requests):
-            raise InputError(
-                f"Nothing was erased, since the server's job {job.id} may be learning some of "
-                "these requests. Run this again once it has ended, or cancel it."
-            )
+    if job.has_ended or job.request.files:
+        return
+    if lesson := job.request.lesson:
+        first, last = 0 if lesson.corrects else lesson.logged[0], lesson.logged[1]
+        may_hold = any(each.takeover and first <= each.time <= last for each in requests)
+    else:  # It came from the inbox, which gives a job the requests that have feedback.
+        may_hold = any(said.time <= job.created for said in feedback)
+    if may_hold:
+        raise InputError(
+            f"Nothing was erased, since the server's job {job.id} may be learning some of "
+            "these requests. Run this again once it has ended, or cancel it."
+        )
 
 
 def _checked(out: Location, log: LogFolder) -> Location:
