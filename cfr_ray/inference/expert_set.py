@@ -13,6 +13,7 @@ from cfr_ray.errors import NotFoundError
 from cfr_ray.heads.calibration import sigmoid
 from cfr_ray.heads.head import Prediction
 from cfr_ray.heads.readout import Readout
+from cfr_ray.inference.lineage import Lineage
 from cfr_ray.routing.conversation import with_earlier_turn
 from cfr_ray.routing.moments import Features
 from cfr_ray.routing.router import Route, Router
@@ -55,6 +56,8 @@ class ExpertSet:
     need_images: Collection[str] = ()
     """The domains in which every training row had an image."""
     min_confidences: Mapping[str, float] = field(default_factory=dict)
+    """By domain."""
+    lineages: Mapping[str, Lineage] = field(default_factory=dict)
     """By domain."""
 
     def knows(self, expert: str) -> bool:

@@ -1,5 +1,6 @@
 """A release as it is stored: plain JSON that names its artifacts by checksum."""
 
+import hashlib
 import json
 from dataclasses import dataclass, replace
 
@@ -16,6 +17,7 @@ from cfr_ray.errors import NotFoundError, StorageError
 from cfr_ray.evaluation.record import HeldOut, Score
 from cfr_ray.heads.readout import Readout
 from cfr_ray.inference.expert_set import ExpertSet
+from cfr_ray.inference.lineage import Lineage
 from cfr_ray.registry.artifacts import Artifacts
 from cfr_ray.registry.migration import FORMAT, Surroundings, migrated_manifest
 from cfr_ray.results import Corrections
@@ -182,6 +184,13 @@ class Domain(BaseModel, frozen=True):
         assert checksum is not None
         return checksum
 
+    @property
+    def lineage(self) -> Lineage:
+        first = self.trainings[0]
+        start = (first.checksum, first.settings.model_dump_json(), first.relabelled)
+        origin = repr((start, sorted(self.parts), self.by_head))
+        return Lineage(hashlib.sha256(origin.encode()).hexdigest()[:16], len(self.trainings))
+
 
 class Stage(BaseModel, frozen=True):
     """A row of the metric matrix."""
@@ -297,6 +306,7 @@ class Release:
             {domain.name: domain.longest_answer for domain in manifest.domains},
             {domain.name for domain in manifest.domains if domain.needs_image},
             {d.name: manifest.settings.router_for(d.name).min_confidence for d in manifest.domains},
+            {domain.name: domain.lineage for domain in manifest.domains},
         )
 
     @property

@@ -72,6 +72,7 @@ class Choice:
             is_label=request.expert_set.gives_labels(answer.expert),
             labels=labels,
             certainty=request.certainty(),
+            lineage=request.expert_set.lineages.get(answer.expert or ""),
         )
 
     def _probabilities(self, answer: Answer, made: Generation) -> dict[str, float | None]:

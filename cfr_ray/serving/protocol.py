@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from cfr_ray.data.sample import Sample, ToolCall
+from cfr_ray.inference.lineage import Lineage
 from cfr_ray.inference.runner import Logprob, Sampling
 
 
@@ -92,6 +93,8 @@ class Update:
     """For `/v1/classify`: all that the candidate knows."""
     certainty: float | None = None
     """What a task's promise sets its limit on. See `Request.certainty`."""
+    lineage: Lineage | None = None
+    """That of the expert which answered."""
 
 
 @dataclass(frozen=True)
@@ -117,6 +120,7 @@ class ReplicaState:
     """The domains that take a request only if it names them."""
     barred: tuple[str, ...] = ()
     """The domains that any release which it has loaded bars from a teacher."""
+    lineages: Mapping[str, Lineage] = field(default_factory=dict)
 
     def names(self, reaches: Callable[[str], bool]) -> set[str]:
         """Return all by which a caller may ask for an expert of either release."""

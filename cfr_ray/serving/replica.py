@@ -109,6 +109,7 @@ class Replica:
             tuple(expert_set.need_images) if expert_set else (),
             tuple(expert_set.router.by_name) if expert_set else (),
             self._barred,
+            dict(expert_set.lineages) if expert_set else {},
         )
 
     async def check_health(self) -> None:

@@ -93,12 +93,14 @@ class Comparing:
     def _report(self, case: Case, task: Task, reply: Reply, agreed: bool) -> None:
         guess = case.guess()
         label = None if guess.label is None or reply.fault else reply.answer
+        if case.decision and case.decision.action is Action.AUDIT:
+            self._history.audited(task.name, agreed, case.decision.chance)
+        if not (case.own and task.is_about(case.own.lineage)):
+            return
         if case.decision is None:
             task.promise.observe(guess, agreed, label)
         else:
             task.promise.report(case.decision, agreed, label)
-            if case.decision.action is Action.AUDIT:
-                self._history.audited(task.name, agreed, case.decision.chance)
         self._tasks.changed(task)
 
 

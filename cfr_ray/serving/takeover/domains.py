@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from cfr_ray.data.sample import Sample
 from cfr_ray.data.sources import check_name
 from cfr_ray.errors import InputError
+from cfr_ray.inference.lineage import Lineage
 from cfr_ray.serving.dispatcher import Dispatcher
 from cfr_ray.serving.protocol import ReplicaState
 
@@ -29,17 +30,21 @@ class Domains:
     """Whether any of them takes requests under `auto`."""
     barred: frozenset[str] = frozenset()
     """Those that must stay away from the teacher."""
+    lineages: Mapping[str, Lineage] = field(default_factory=dict)
+    """Of each domain that any replica has, in the newest release that has it."""
 
     @classmethod
     def of(cls, states: Sequence[ReplicaState]) -> "Domains":
         if not (ready := [state for state in states if state.release]):
             return cls()
+        ready.sort(key=lambda state: state.release or 0)
         return cls(
-            min(state.release or 0 for state in ready),
+            ready[0].release or 0,
             frozenset(ready[0].experts).intersection(*(state.experts for state in ready)),
             {old: new for state in ready for old, new in state.merged_into.items()},
             any(set(state.experts) - set(state.by_name) for state in ready),
             frozenset(name for state in ready for name in state.barred),
+            {name: each for state in ready for name, each in state.lineages.items()},
         )
 
     def current(self, name: str) -> str:

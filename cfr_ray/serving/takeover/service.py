@@ -76,6 +76,7 @@ class Takeover:
     async def answer(self, kind: type[Asking], content: bytes, exchange: Exchange) -> Response:
         """Return our own reply to a request's body, or the teacher's."""
         case = Case(kind, parse(Envelope, content), exchange, await self._domains.read())
+        self.tasks.follow(case.domains)
         refusal = _read(case, content)
         if refusal and read_id(str(case.envelope.others.get("previous_response_id")), self._agent):
             raise refusal  # That response was our own, so the teacher does not have it either.
@@ -119,7 +120,7 @@ class Takeover:
             return
         if task.promise.limit is not None:  # Until then, nobody waits for an expert to generate.
             await self._placing.generate(case)
-        if case.own:
+        if case.own and task.is_about(case.own.lineage):
             case.decision = task.promise.decide(case.guess())
 
     async def _stand_in(self, case: Case, error: TeacherError) -> Response:

@@ -14,6 +14,7 @@ from cfr_ray.config.settings import Settings
 from cfr_ray.data.location import Location
 from cfr_ray.errors import CfrError
 from cfr_ray.feedback.log.folder import LogFolder
+from cfr_ray.inference.lineage import Lineage
 from cfr_ray.serving.takeover.domains import Domains
 from cfr_ray.teacher.promise import Promise
 
@@ -33,6 +34,12 @@ class Task:
     used: float = 0.0
     judged: int = 0
     """How often the judge has been asked about it."""
+    lineage: Lineage | None = None
+    """That of the expert which the promise's checks are about, once there is one."""
+
+    def is_about(self, expert: Lineage | None) -> bool:
+        """Return whether the promise covers this expert, and may take checks of it."""
+        return self.lineage is None or (expert is not None and expert.continues(self.lineage))
 
 
 class _StoredTask(BaseModel):
@@ -42,6 +49,7 @@ class _StoredTask(BaseModel):
     used: float
     judged: int
     promise: dict[str, Any]
+    lineage: Lineage | None = None
 
 
 class Tasks:
@@ -52,6 +60,7 @@ class Tasks:
         self._log = folder
         self._folder = folder.root / "tasks" / agent if folder else None
         self._tasks: dict[str, Task] = {}
+        self._followed: Domains | None = None
         self._unsaved: set[str] = set()
         self._saving: asyncio.Task[None] | None = None
         self._closing = asyncio.Event()
@@ -73,6 +82,24 @@ class Tasks:
         task = self.get(name)
         return task.promise.outdated() if task else {}
 
+    def follow(self, domains: Domains) -> None:
+        """Drop the evidence on each expert that has been forgotten, replaced or rolled back."""
+        if domains is self._followed or not domains.release:
+            return
+        self._followed = domains
+        for task in [*self._tasks.values()]:
+            if (served := domains.lineages.get(task.name)) == task.lineage:
+                continue
+            if served is None:
+                del self._tasks[task.name]
+            elif not task.is_about(served):
+                # The teacher's changes of mind hold, whichever expert answers.
+                promise, outdated = self._new_promise(), task.promise.state()["outdated"]
+                promise.restore(promise.state() | {"outdated": outdated})
+                task.promise, task.judged = promise, 0
+            task.lineage = served
+            self.changed(task)
+
     def has_room(self, name: str, domains: Domains) -> bool:
         """Return whether this task is open, or could be."""
         is_known = name in self._tasks or name in domains.names
@@ -83,11 +110,11 @@ class Tasks:
         if name not in self._tasks:
             if not self.has_room(name, domains):
                 return None
-            is_new = name not in domains.names
+            is_new, lineage = name not in domains.names, domains.lineages.get(name)
             if is_new and self._is_full and (idle := self._idle(domains)):
                 del self._tasks[idle.name]
                 self._unsaved.add(idle.name)
-            self._tasks[name] = Task(name, self._new_promise(), is_new)
+            self._tasks[name] = Task(name, self._new_promise(), is_new, lineage=lineage)
         self.changed(self._tasks[name])
         return self._tasks[name]
 
@@ -127,8 +154,9 @@ class Tasks:
         except (ValueError, KeyError, TypeError):
             logger.warning("%s cannot be read, so its task goes back to the teacher.", file)
             return
-        task = Task(file.stem, promise, stored.is_begun_here, stored.used, stored.judged)
-        self._tasks[task.name] = task
+        self._tasks[file.stem] = Task(
+            file.stem, promise, stored.is_begun_here, stored.used, stored.judged, stored.lineage
+        )
 
     async def _keep_saving(self) -> None:
         is_last = False
@@ -158,6 +186,7 @@ class Tasks:
             used=task.used,
             judged=task.judged,
             promise=task.promise.state(),
+            lineage=task.lineage,
         )
         return stored.model_dump_json().encode()
 
