@@ -13,10 +13,10 @@ CHANGE_AT = 7000
 """The request at which the teacher changes its mind, or new intents appear."""
 _WINDOW, _STEP, _FEWEST_ANSWERS = 1000, 100, 50
 _STYLES = {
-    "steady": ("A steady teacher, five orders", "#0072b2"),
-    "noisy": ("3% of its answers wrong", "#009e73"),
-    "changed": ("It changes its mind", "#d55e00"),
-    "new": ("New intents appear", "#cc79a7"),
+    "steady": ("Steady teacher", "#0072b2"),
+    "noisy": ("3% wrong", "#009e73"),
+    "changed": ("Change of mind", "#d55e00"),
+    "new": ("New intents", "#cc79a7"),
 }
 
 
