@@ -189,7 +189,8 @@ def test_rows_and_the_report_show_a_closed_sets_mistakes(agent, tmp_path):
         page.set_viewport_size({"width": 360, "height": 640})
         assert page.evaluate("document.documentElement.scrollWidth") <= 360
         assert "bank: 1 of 6 wrong" in page.inner_text("#mistakes")
-        assert page.inner_text("#mistakes li") == "id t0, bank/test row 1"
+        cells = page.locator("#mistakes td").all_inner_texts()
+        assert cells == ["id t0, bank/test row 1", "pin", "balance", "bank"]
         tables = page.locator("#answers details").first.locator("table")
         firsts = [each.locator("tr").nth(1).inner_text().split() for each in tables.all()]
     assert firsts == [["pin", "1", "0.0"], ["pin", "balance", "1"], ["0", "100.0", "83.3"]]
